@@ -109,7 +109,7 @@ func TestACrowdOfHeldRequestsIsAnsweredWhole(t *testing.T) {
 		questions := h.pending(2)
 		h.wantUpstream(cloud.Role, 0)
 		h.must("approve", questions[1].ID)
-		h.contains(last.ok(), "Connection: close", "Content-Length: ", cloud.SecretKey, "status=200")
+		h.contains(last.ok(), "Content-Length: ", cloud.SecretKey, "status=200")
 		h.must("approve", questions[0].ID)
 		h.contains(crowd.ok(), strings.Repeat("200 OK\n", size))
 		h.wantUpstream(cloud.Role, size+1)

@@ -12,5 +12,6 @@ func (t *turn) probeReply(r *http.Request) *http.Response {
 	if r.RequestURI != probe.Path {
 		return nil
 	}
-	return (&reply{status: http.StatusNoContent, header: http.Header{probe.Header: {t.conn.placed.Agent}, "Connection": {"close"}}}).response()
+	t.sender.closing = true
+	return (&reply{status: http.StatusNoContent, header: http.Header{probe.Header: {t.conn.placed.Agent}}}).response()
 }

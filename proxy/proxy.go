@@ -4,7 +4,6 @@ package proxy
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"net"
 	"net/http"
@@ -27,8 +26,6 @@ const (
 	readTimeout    = 10 * time.Second
 	writeTimeout   = 30 * time.Second
 	idleTimeout    = 2 * time.Minute
-	// net/http adds this much to MaxHeaderBytes.
-	headerSlack = 4096
 )
 
 // Decider rules on requests.
@@ -54,11 +51,14 @@ type Proxy struct {
 	catalogue atomic.Pointer[metadata.Catalogue]
 
 	// life ends when the daemon has stopped waiting for open connections.
-	life context.Context
+	life     context.Context
+	stopping atomic.Bool
 
+	engine   *goproxy.ProxyHttpServer
 	rate     quota.Rate
 	slots    quota.Slots
-	lanes    sync.Map // by agent: a channel with room for releaseWidth
+	lanes    lanes
+	hangUps  *hangUps
 	upstream upstream
 	scout    scout
 	roles    awsRoles
@@ -72,6 +72,7 @@ type Proxy struct {
 // New returns a proxy. Configure must follow before Serve.
 func New(decider Decider, trail Trail, resolver *caller.Resolver, log *slog.Logger) *Proxy {
 	p := &Proxy{decider: decider, trail: trail, resolver: resolver, log: log, conns: map[*conn]struct{}{}}
+	p.engine = newEngine(log)
 	p.slots.Max = maxConnections
 	p.scout.upstream = &p.upstream
 	return p
@@ -95,21 +96,16 @@ func (p *Proxy) Serve(ctx context.Context, socket *net.TCPListener) error {
 		return err
 	}
 	defer tracer.Close()
+	if p.hangUps, err = watchHangUps(); err != nil {
+		return err
+	}
+	defer p.hangUps.close()
 	var end context.CancelFunc
 	p.life, end = context.WithCancel(context.WithoutCancel(ctx))
 	defer end()
-	server := &http.Server{
-		Handler:                      p.handler(),
-		MaxHeaderBytes:               gate.MaxHead - headerSlack,
-		ReadHeaderTimeout:            readTimeout,
-		IdleTimeout:                  idleTimeout,
-		DisableGeneralOptionsHandler: true,
-		ErrorLog:                     slog.NewLogLogger(p.log.Handler(), slog.LevelWarn),
-		ConnContext:                  func(ctx context.Context, c net.Conn) context.Context { return context.WithValue(ctx, connKey{}, c) },
-	}
 	// Connections that were redirected just before the end are still taken.
 	defer context.AfterFunc(ctx, func() { _ = socket.SetDeadline(time.Now().Add(5 * time.Millisecond)) })()
-	err = server.Serve(&listener{socket, p, tracer, ctx})
+	err = p.accept(ctx, socket, tracer)
 
 	// Held requests are being refused now; give those replies, and relayed ones, a moment to leave.
 	defer time.AfterFunc(time.Second, func() {
@@ -118,39 +114,27 @@ func (p *Proxy) Serve(ctx context.Context, socket *net.TCPListener) error {
 			reset(c.TCPConn)
 		}
 	}).Stop()
-	_ = server.Shutdown(p.life) // whatever is left is reset
+	p.stopping.Store(true)
+	for _, c := range p.open() {
+		if c.idle.Load() {
+			_ = c.SetReadDeadline(time.Now())
+		}
+	}
 	p.work.Wait()
 	p.upstream.close()
-	if errors.Is(err, net.ErrClosed) {
-		return nil
-	}
 	return err
 }
 
-// handler returns goproxy, with none of its defaults that reach anywhere by themselves.
-func (p *Proxy) handler() http.Handler {
+// newEngine returns goproxy, with none of its defaults that reach anywhere by themselves.
+func newEngine(log *slog.Logger) *goproxy.ProxyHttpServer {
 	engine := goproxy.NewProxyHttpServer()
-	engine.Logger = slog.NewLogLogger(p.log.Handler(), slog.LevelDebug)
+	engine.Logger = slog.NewLogLogger(log.Handler(), slog.LevelDebug)
 	engine.Tr, engine.ConnectDial, engine.KeepAcceptEncoding = nil, nil, true
 	engine.OnRequest().HandleConnect(goproxy.AlwaysReject)
 	engine.OnRequest().DoFunc(func(r *http.Request, ctx *goproxy.ProxyCtx) (*http.Request, *http.Response) {
-		t := &connOf(r).turn
+		t := r.Context().Value(turnKey{}).(*turn)
 		ctx.RoundTripper = t
 		return r, t.decide(r)
 	})
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		c := connOf(r)
-		t := c.begin()
-		if refusal := t.read(r); refusal != nil {
-			write(w, refusal)
-			return
-		}
-		// goproxy takes only absolute URLs. The host is the address that was dialled, never the caller's word.
-		r.URL.Scheme, r.URL.Host = "http", c.host
-		if t.shouldPark(r) && t.park(w, r) {
-			return
-		}
-		defer c.end()
-		engine.ServeHTTP(w, r)
-	})
+	return engine
 }

@@ -3,7 +3,6 @@ package proxy
 import (
 	"bufio"
 	"context"
-	"errors"
 	"io"
 	"net"
 	"net/http"
@@ -20,12 +19,9 @@ const (
 	maxObservedBacklog = 64
 )
 
-var errUnreadable = errors.New("the request is not valid HTTP")
-
 // relayUngated serves a caller that is observed, or that the kernel redirected before it learned
 // that it is no agent. Its bytes pass unchanged, so nothing about them can be refused.
 func (c *conn) relayUngated() {
-	defer c.Close()
 	ctx, cancel := context.WithTimeout(c.proxy.life, ungatedDialTimeout)
 	defer cancel()
 	party, endpoint := c.party(), c.placed.Origin.Destination
@@ -165,7 +161,7 @@ func (o *observer) replies(stream *io.LimitedReader) {
 			return
 		}
 		if seen.request.Class.Sensitive() {
-			record := receipt(&o.conn.party().Caller, seen.request, seen.ruling, &reply{response.StatusCode, response.Header, body})
+			record := receipt(&o.conn.party().Caller, seen.request, seen.ruling, &reply{status: response.StatusCode, header: response.Header, body: body})
 			// Only a credential is worth the durable stream, which an observed flood could otherwise fill.
 			if record.Receipt != nil {
 				o.conn.proxy.trail.Keep(record)

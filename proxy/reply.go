@@ -7,9 +7,9 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"maps"
 	"net/http"
 	"strconv"
+	"sync"
 
 	"github.com/metagate/metagate/internal/audit"
 	"github.com/metagate/metagate/internal/gate"
@@ -21,29 +21,36 @@ type reply struct {
 	status int
 	header http.Header
 	body   []byte
+	lent   *bytes.Buffer // what holds a large body
+}
+
+// largeBodies spares the collector: a few dozen such replies would start it each time.
+var largeBodies = sync.Pool{New: func() any { return new(bytes.Buffer) }}
+
+// recycle may be called once nothing reads the body any more.
+func (r *reply) recycle() {
+	if r != nil && r.lent != nil {
+		r.lent.Reset()
+		largeBodies.Put(r.lent)
+		r.body, r.lent = nil, nil
+	}
 }
 
 func (r *reply) succeeded() bool { return r.status/100 == 2 }
 
-func (r *reply) clone() *reply { return &reply{r.status, r.header.Clone(), r.body} }
+func (r *reply) clone() *reply {
+	return &reply{status: r.status, header: r.header.Clone(), body: bytes.Clone(r.body)}
+}
 
 // response hands the reply to goproxy.
 func (r *reply) response() *http.Response {
-	for _, name := range [...]string{"Date", "Content-Type"} {
-		if r.header[name] == nil {
-			r.header[name] = nil // keeps net/http from making one up
-		}
+	if len(r.body) > 0 && r.header["Content-Length"] == nil {
+		r.header["Content-Length"] = []string{strconv.Itoa(len(r.body))}
 	}
 	return &http.Response{
 		StatusCode: r.status, ProtoMajor: 1, ProtoMinor: 1, Header: r.header,
 		Body: io.NopCloser(bytes.NewReader(r.body)), ContentLength: int64(len(r.body)),
 	}
-}
-
-func write(w http.ResponseWriter, response *http.Response) {
-	maps.Copy(w.Header(), response.Header)
-	w.WriteHeader(response.StatusCode)
-	_, _ = io.Copy(w, response.Body) // a caller that left needs no refusal
 }
 
 // refusal tells the caller, and the model behind it, why it gets nothing.
@@ -75,12 +82,12 @@ func refusal(request *gate.Request, ruling gate.Ruling) *http.Response {
 		ID          string     `json:"id,omitempty"`
 	}{code, message, ruling.Cause, ruling.Advice(), ruling.Reason, ruling.ID})
 	body = append(body, '\n')
-	header := http.Header{"Content-Type": {"application/json"}, "Content-Length": {strconv.Itoa(len(body))}}
+	header := http.Header{"Content-Type": {"application/json"}}
 	// Google's clients reject a reply without it, but on a probe they take it as proof of GCP.
 	if request.Cloud == "gcp" && request.Class != gate.Handshake && ruling.Cause != gate.ByNoEndpoint {
 		header.Set("Metadata-Flavor", "Google")
 	}
-	return (&reply{status, header, body}).response()
+	return (&reply{status: status, header: header, body: body}).response()
 }
 
 func upstreamFailure(request *gate.Request, err error) gate.Ruling {

@@ -3,7 +3,6 @@ package proxy
 import (
 	"bufio"
 	"context"
-	"sync"
 	"time"
 
 	"github.com/metagate/metagate/internal/audit"
@@ -16,10 +15,9 @@ const accessDenied = "\x15\x03\x03\x00\x02\x02\x31"
 
 // tunnel decides on a TLS connection as a whole.
 func (c *conn) tunnel(ctx context.Context) {
-	defer c.Close()
 	p := c.proxy
 	request := p.catalogue.Load().Tunnel(c.placed.Origin.Destination)
-	hello := bufio.NewReaderSize(c, gate.MaxHead)
+	hello := bufio.NewReader(c)
 	_ = c.SetReadDeadline(time.Now().Add(readTimeout))
 	if _, err := hello.Peek(1); err != nil {
 		return
@@ -30,21 +28,13 @@ func (c *conn) tunnel(ctx context.Context) {
 		return
 	}
 
-	// Reading on is the only way to notice that the caller has left.
-	_ = c.SetReadDeadline(time.Time{})
-	present, left := context.WithCancel(ctx)
-	var reading sync.WaitGroup
-	reading.Go(func() {
-		defer left()
-		_, _ = hello.Peek(hello.Size())
-	})
+	present := &presence{conn: c}
 	party := c.party()
 	answer := p.decider.Ask(present, &party.Caller, &request, gate.Asking{Before: func() gate.Ruling {
 		ruling, _ := p.scout.look(party.Egress(), &request)
 		return ruling
 	}})
-	_ = c.SetReadDeadline(time.Unix(1, 0))
-	reading.Wait()
+	present.end()
 	_ = c.SetReadDeadline(time.Time{})
 
 	if answer.Verdict == gate.Allow && ctx.Err() == nil {

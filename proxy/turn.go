@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"net/url"
@@ -16,32 +15,81 @@ import (
 	"github.com/metagate/metagate/internal/metadata"
 )
 
-// turn is one request and its reply. A connection has one at a time.
+// turn is one request and its reply. As the request's context, it ends when the caller leaves.
 type turn struct {
-	conn      *conn
+	presence
 	request   *gate.Request
 	answer    gate.Answer
 	exchange  bool // request stands in for one to the reserved path
+	held      bool
 	delivered bool
+	unread    bool // the caller may still be sending this request
+	sender    *sender
+	got       *reply
 }
 
-func (c *conn) begin() *turn {
-	if c.retired.Load() {
-		panic(http.ErrAbortHandler) // the client connects again, and is placed anew
+type turnKey struct{}
+
+// Value lets goproxy's handler find the turn.
+func (t *turn) Value(key any) any {
+	if key == (turnKey{}) {
+		return t
 	}
-	c.turn = turn{conn: c}
-	return &c.turn
+	return nil
 }
 
-func (c *conn) end() {
-	if c.turn.answer.Settle != nil {
-		c.turn.answer.Settle(c.turn.delivered)
+// take reads a request and answers it. It reports whether the connection is good for another.
+func (t *turn) take(in *inbound) (again bool) {
+	c := t.conn
+	r, status, err := in.head()
+	// A retired connection's client connects again, and is placed anew.
+	if err != nil && status == 0 || c.retired.Load() {
+		return false
 	}
-	c.turn = turn{}
+	t.sender, t.unread = newSender(c, r), err != nil || r.Body != http.NoBody
+	var refusal *http.Response
+	if err != nil {
+		refusal = t.turnAway(&http.Request{}, status, causeOf(status), err.Error())
+	} else {
+		refusal = t.read(r, in)
+	}
+	if refusal != nil {
+		t.sender.closing = t.sender.closing || t.unread
+		t.sender.send(refusal)
+		if t.unread {
+			in.discardRest()
+		}
+		return !t.sender.closing
+	}
+	in.rest()
+	defer t.settle()
+	// goproxy takes only absolute URLs. The host is the address that was dialled, never the caller's word.
+	r.URL.Scheme, r.URL.Host, r.Body = "http", c.host, http.NoBody
+	c.proxy.engine.ServeHTTP(t.sender, r.WithContext(t))
+	if t.sender.closing {
+		c.cork()
+	}
+	t.sender.finish()
+	return !t.sender.closing
+}
+
+func causeOf(status int) gate.Cause {
+	if status == http.StatusRequestHeaderFieldsTooLarge || status == http.StatusRequestEntityTooLarge {
+		return gate.ByLimit
+	}
+	return gate.ByAmbiguity
+}
+
+func (t *turn) settle() {
+	t.end()
+	t.got.recycle()
+	if t.answer.Settle != nil {
+		t.answer.Settle(t.delivered)
+	}
 }
 
 // read classifies the request, or returns the reply that refuses it.
-func (t *turn) read(r *http.Request) *http.Response {
+func (t *turn) read(r *http.Request, in *inbound) *http.Response {
 	c, p := t.conn, t.conn.proxy
 	if reply := t.probeReply(r); reply != nil {
 		return reply
@@ -52,22 +100,11 @@ func (t *turn) read(r *http.Request) *http.Response {
 	if status, err := checkForm(r); err != nil {
 		return t.turnAway(r, status, gate.ByAmbiguity, err.Error())
 	}
-	// net/http notices a caller that hangs up only once the body has been read.
-	var body []byte
-	if r.Body != http.NoBody {
-		var err error
-		if r.ContentLength <= gate.MaxBody {
-			_ = c.SetReadDeadline(time.Now().Add(readTimeout))
-			body, err = io.ReadAll(io.LimitReader(r.Body, gate.MaxBody+1))
-		}
-		if r.ContentLength > gate.MaxBody || len(body) > gate.MaxBody {
-			return t.turnAway(r, http.StatusRequestEntityTooLarge, gate.ByLimit, fmt.Sprintf("the body is larger than %d KiB", gate.MaxBody>>10))
-		}
-		if err != nil {
-			return t.turnAway(r, http.StatusBadRequest, gate.ByAmbiguity, "the body is incomplete")
-		}
-		_ = c.SetReadDeadline(time.Time{})
+	body, status, err := in.body(r)
+	if err != nil {
+		return t.turnAway(r, status, causeOf(status), err.Error())
 	}
+	t.unread = false
 	stripHopHeaders(r.Header)
 	request, err := p.catalogue.Load().Classify(c.placed.Origin.Destination, r, body)
 	if t.exchange = request.Route == metadata.RouteExchange; t.exchange {
@@ -78,25 +115,6 @@ func (t *turn) read(r *http.Request) *http.Response {
 	}
 	t.request = &request
 	return nil
-}
-
-// checkForm refuses requests that would make a tunnel or name another host. It turns an absolute
-// URL into a plain path, whose host the catalogue then checks like any Host header.
-func checkForm(r *http.Request) (status int, err error) {
-	switch {
-	case r.Method == http.MethodConnect:
-		return http.StatusMethodNotAllowed, errors.New("CONNECT is not allowed")
-	case r.Header["Upgrade"] != nil:
-		return http.StatusBadRequest, errors.New("an Upgrade is not allowed; use plain HTTP/1.1")
-	case strings.HasPrefix(r.RequestURI, "/"):
-		return 0, nil
-	}
-	rest, isHTTP := strings.CutPrefix(r.RequestURI, "http://"+r.URL.Host)
-	if !isHTTP || !strings.HasPrefix(rest, "/") {
-		return http.StatusBadRequest, errors.New("the request line must hold a path")
-	}
-	r.RequestURI = rest
-	return 0, nil
 }
 
 // turnAway refuses a request that was not classified.
@@ -110,9 +128,6 @@ func (t *turn) turnAway(r *http.Request, status int, cause gate.Cause, reason st
 	t.conn.proxy.trail.Note(audit.NewDecision(&who.Caller, request, ruling))
 	reply := refusal(request, ruling)
 	reply.StatusCode = status
-	if r.Body != http.NoBody {
-		reply.Header.Set("Connection", "close")
-	}
 	return reply
 }
 
@@ -129,19 +144,22 @@ func (t *turn) decide(r *http.Request) *http.Response {
 	p, party := t.conn.proxy, t.conn.party()
 	var nothing *reply
 	pulse := heartbeat{client: t.conn}
-	t.answer = p.decider.Ask(r.Context(), &party.Caller, t.request, gate.Asking{
+	t.answer = p.decider.Ask(t, &party.Caller, t.request, gate.Asking{
 		Before: func() (ruling gate.Ruling) {
 			ruling, nothing = p.scout.look(party.Egress(), t.request)
 			return ruling
 		},
 		Beat: func() time.Duration {
-			if !needsHeartbeat(r, t.request) {
+			if t.held = true; !needsHeartbeat(r, t.request) {
 				return 0
 			}
 			return pulse.beat()
 		},
 	})
 	pulse.finish()
+	if t.held && t.Err() != nil {
+		t.sender.closing = true // whatever else it had sent could use up an approval
+	}
 	switch {
 	case t.answer.Verdict == gate.Allow:
 		return nil
@@ -158,20 +176,23 @@ func (t *turn) RoundTrip(r *http.Request, _ *goproxy.ProxyCtx) (*http.Response, 
 	as := party.Egress()
 	as.HopLimited = as.HopLimited && !p.decider.LiftsHopLimit(&party.Caller, t.request)
 
+	if t.held {
+		defer p.lanes.enter(party.Agent)()
+	}
 	var got *reply
 	var err error
 	if t.exchange {
-		got, err = p.exchange(r.Context(), as, t.request)
+		got, err = p.exchange(t, as, t.request)
 	} else {
-		got, err = p.upstream.send(r.Context(), t.request.Endpoint, as, outgoing(r, t.request), !t.request.Class.Sensitive())
+		got, err = p.upstream.send(t, t.request.Endpoint, as, outgoing(r, t.request), !t.request.Class.Sensitive())
 	}
-	if t.request.Route == metadata.RouteAzureProbe || t.request.Route == metadata.RouteGCPProbe {
+	if t.got = got; t.request.Route == metadata.RouteAzureProbe || t.request.Route == metadata.RouteGCPProbe {
 		err = t.checkProbe(got, err)
 	}
 	if err != nil {
 		return t.fail(upstreamFailure(t.request, err)), nil
 	}
-	left := func() bool { return r.Context().Err() != nil && t.answer.Cause == gate.ByOperator }
+	left := func() bool { return t.answer.Cause == gate.ByOperator && t.Err() != nil }
 	if t.request.Class.Sensitive() && !left() {
 		if err := p.trail.Commit(receipt(&party.Caller, t.request, t.answer.Ruling, got)); err != nil {
 			return t.fail(gate.Ruling{Cause: gate.ByError, Reason: "the receipt cannot be written to the audit trail: " + err.Error()}), nil
@@ -191,8 +212,8 @@ func (t *turn) checkProbe(got *reply, err error) error {
 	switch {
 	case err != nil:
 		// These SDKs would take a 502 for their own cloud's passing fault, and retry it.
-		t.fail(upstreamFailure(t.request, err))
-		panic(http.ErrAbortHandler)
+		t.sender.withhold()
+		return err
 	case t.request.Route != metadata.RouteAzureProbe:
 		return nil
 	case got.succeeded():

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -133,13 +134,17 @@ func (l *link) roundTrip(request *http.Request) (got *reply, reusable bool, err 
 	}
 	// The body is read whole before any of it is passed on, so a cut-off one is never shown as complete.
 	var body []byte
+	var lent *bytes.Buffer
 	switch length := response.ContentLength; {
 	case response.Body == http.NoBody:
 	case length >= 0 && length <= smallReplyCap:
 		body = make([]byte, length)
 		_, err = io.ReadFull(response.Body, body)
 	case length <= gate.MaxReply:
-		body, err = io.ReadAll(response.Body)
+		lent = largeBodies.Get().(*bytes.Buffer)
+		lent.Grow(int(length) + bytes.MinRead)
+		_, err = lent.ReadFrom(response.Body)
+		body = lent.Bytes()
 	}
 	if response.Body != http.NoBody && response.ContentLength > gate.MaxReply || len(body) > gate.MaxReply || l.limit.N == 0 {
 		return nil, false, fmt.Errorf("its reply is larger than %d MiB", gate.MaxReply>>20)
@@ -148,7 +153,7 @@ func (l *link) roundTrip(request *http.Request) (got *reply, reusable bool, err 
 		return nil, false, fmt.Errorf("its reply was cut off: %w", plain(err))
 	}
 	stripHopHeaders(response.Header)
-	return &reply{response.StatusCode, response.Header, body}, !response.Close, nil
+	return &reply{response.StatusCode, response.Header, body, lent}, !response.Close, nil
 }
 
 // readResponse skips interim responses.

@@ -59,13 +59,6 @@ func (s *Slots) Take(agent string) bool {
 	return true
 }
 
-// Taken returns how many slots the agent has.
-func (s *Slots) Taken(agent string) int {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.taken[agent]
-}
-
 // Release frees a slot.
 func (s *Slots) Release(agent string) {
 	s.mu.Lock()
