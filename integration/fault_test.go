@@ -61,7 +61,7 @@ func (s *siege) afterRepair(damage string) {
 	s.sh(damage)
 	s.press()
 	s.eventually("the repair", func() bool {
-		return strings.Contains(s.start("nft", "list", "chain", "inet", "metagate", "output").wait().stdout, "addresses4")
+		return strings.Contains(s.start("nft", "list", "chain", "inet", "metagate", "output").wait().stdout, "output_near")
 	})
 }
 

@@ -18,13 +18,14 @@ type ipVersion struct {
 	suffix                   string
 	family                   byte
 	source, destination, len uint32 // in the header
+	telling                  uint32 // how many bytes set a metadata address apart from most others
 	addressType              nftables.SetDatatype
 }
 
 func ipVersions() [2]ipVersion {
 	return [2]ipVersion{
-		{"4", unix.NFPROTO_IPV4, 12, 16, 4, nftables.TypeIPAddr},
-		{"6", unix.NFPROTO_IPV6, 8, 24, 16, nftables.TypeIP6Addr},
+		{"4", unix.NFPROTO_IPV4, 12, 16, 4, 2, nftables.TypeIPAddr},
+		{"6", unix.NFPROTO_IPV6, 8, 24, 16, 1, nftables.TypeIP6Addr},
 	}
 }
 
@@ -69,6 +70,11 @@ func (v ipVersion) is() match { return match{meta(expr.MetaKeyNFPROTO), equals([
 
 func (v ipVersion) address(offset uint32) expr.Any {
 	return &expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: v.len}
+}
+
+// destinationStarts does not check the IP version, so it may match a packet of the other by chance.
+func (v ipVersion) destinationStarts(start []byte) match {
+	return match{&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: v.destination, Len: uint32(len(start))}, equals(start)}
 }
 
 func protocol(number byte) match { return match{meta(expr.MetaKeyL4PROTO), equals([]byte{number})} }
@@ -140,8 +146,9 @@ func asksFor(name string) match {
 		}
 	}
 	var m match
-	for start := 0; start < len(wire); start += registerSize {
-		end := min(start+registerSize, len(wire))
+	// The kernel compares four bytes inline, and they rule out nearly every other name.
+	for start, size := 0, 4; start < len(wire); start, size = start+size, registerSize {
+		end := min(start+size, len(wire))
 		m = append(m,
 			&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: uint32(questionOffset + start), Len: uint32(end - start)},
 			masked(mask[start:end]), equals(wire[start:end]))

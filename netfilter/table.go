@@ -162,13 +162,15 @@ func (b *builder) guard() {
 	b.rule(reused, jump(b.ifLocalAgent(accept, nil)))
 	b.rule(reused, match{&expr.Verdict{Kind: expr.VerdictDrop}})
 
-	toMetadata := func(chain, next *nftables.Chain) {
+	toMetadata := func(hook, next *nftables.Chain) {
+		chain := b.ifNearMetadata(hook)
+		b.rule(hook, translated(), goTo(chain))
 		for i, v := range ipVersions() {
 			b.rule(chain, v.is(), match{v.address(v.destination), in(addresses[i])}, goTo(next))
 		}
 		// Another table's NAT (ECS has such a rule) must not carry a packet past the guard.
 		// This is a rule for each address, since nft 1.0.6 aborts on listing a set lookup here.
-		rewritten := b.chain(chain.Name + "_rewritten")
+		rewritten := b.chain(hook.Name + "_rewritten")
 		b.rule(chain, translated(), goTo(rewritten))
 		b.rule(rewritten, isReply(), leave())
 		if next == fromLocal {
@@ -189,6 +191,25 @@ func (b *builder) guard() {
 		// EKS and GKE serve some endpoints from an address of the host itself.
 		toMetadata(b.hook("input", nftables.ChainTypeFilter, nftables.ChainHookInput, guardPriority), fromContainer)
 	}
+}
+
+// ifNearMetadata returns a chain that gets the packets of hook whose destination begins like a
+// metadata address. Every packet of the host passes here, and the kernel makes these short
+// comparisons inline, for a fraction of the cost of a set lookup.
+func (b *builder) ifNearMetadata(hook *nftables.Chain) *nftables.Chain {
+	near := b.chain(hook.Name + "_near")
+	for _, v := range ipVersions() {
+		starts := map[string]bool{}
+		for _, address := range b.Addresses {
+			if key := v.key(address); key != nil {
+				starts[string(key[:v.telling])] = true
+			}
+		}
+		for _, start := range slices.Sorted(maps.Keys(starts)) {
+			b.rule(hook, v.destinationStarts([]byte(start)), goTo(near))
+		}
+	}
+	return near
 }
 
 // unlessOpen returns a chain that lets through what is no metadata request, and sends the rest to next.
@@ -229,18 +250,27 @@ func (b *builder) redirects(ports Ports) {
 	fromContainer := b.ifContainer(containerProxy)
 
 	output := b.hook("redirect_output", nftables.ChainTypeNAT, nftables.ChainHookOutput, natPriority)
-	prerouting := b.hook("redirect_prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, natPriority)
+	local := b.ifNearMetadata(output)
+	var forwarded *nftables.Chain
+	if len(b.Interfaces) > 0 {
+		forwarded = b.ifNearMetadata(b.hook("redirect_prerouting", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, natPriority))
+	}
 	for _, v := range ipVersions() {
 		endpoints := set(b, "endpoints"+v.suffix, nftables.MustConcatSetType(v.addressType, nftables.TypeInetService), binaryutil.BigEndian, b.Endpoints, v.endpointKey)
-		b.rule(output, v.toEndpoint(endpoints), goTo(toProxy))
-		b.rule(prerouting, v.toEndpoint(endpoints), goTo(fromContainer))
+		b.rule(local, v.toEndpoint(endpoints), goTo(toProxy))
+		if forwarded != nil {
+			b.rule(forwarded, v.toEndpoint(endpoints), goTo(fromContainer))
+		}
 	}
-	names := b.chain("names")
+	lookups := b.chain("lookups")
+	b.rule(lookups, protocol(unix.IPPROTO_TCP), goTo(toShim))
+	b.rule(lookups, match{meta(expr.MetaKeyL4PROTO), differs([]byte{unix.IPPROTO_UDP})}, leave())
 	for _, name := range b.Names {
-		b.rule(names, asksFor(name), goTo(toShim))
+		b.rule(lookups, asksFor(name), goTo(toShim))
 	}
-	b.rule(output, toPort(unix.IPPROTO_UDP, dnsPort), goTo(names))
-	b.rule(output, toPort(unix.IPPROTO_TCP, dnsPort), goTo(toShim))
+	for _, chain := range []*nftables.Chain{output, local} {
+		b.rule(chain, match{destinationPort(1), equals(big16(dnsPort))}, goTo(lookups))
+	}
 
 	// The listeners are on every address, so only what was redirected may reach them.
 	listeners, direct := b.chain("listeners"), b.chain("direct")
