@@ -1,16 +1,13 @@
 package config
 
 import (
-	"errors"
 	"fmt"
 	"math"
-	"regexp"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
-	"mvdan.cc/sh/v3/pattern"
 
 	"github.com/metagate/metagate/internal/gate"
 )
@@ -130,44 +127,4 @@ func (s *Size) UnmarshalText(text []byte) error {
 	}
 	*s = Size(n)
 	return nil
-}
-
-// Glob is a case-insensitive fnmatch pattern for a whole text, in which * also matches / and
-// line breaks. The zero value is not set.
-type Glob struct {
-	text string
-	re   *regexp.Regexp
-}
-
-// NewGlob compiles a pattern.
-func NewGlob(text string) (Glob, error) {
-	if text == "" {
-		return Glob{}, errors.New("the pattern is empty")
-	}
-	expr, err := pattern.Regexp(text, pattern.EntireString)
-	if err != nil {
-		return Glob{}, fmt.Errorf("%q is not a valid pattern: %w", text, err)
-	}
-	re, err := regexp.Compile("(?is)" + expr)
-	if err != nil {
-		return Glob{}, fmt.Errorf("%q is not a valid pattern: %w", text, err)
-	}
-	return Glob{text, re}, nil
-}
-
-// IsZero reports whether the pattern is not set.
-func (g Glob) IsZero() bool { return g.re == nil }
-
-// Match reports whether the pattern is set and matches all of text.
-func (g Glob) Match(text string) bool { return g.re != nil && g.re.MatchString(text) }
-
-func (g Glob) String() string { return g.text }
-
-// MarshalText returns the pattern as it was written.
-func (g Glob) MarshalText() ([]byte, error) { return []byte(g.text), nil }
-
-// UnmarshalText compiles a pattern.
-func (g *Glob) UnmarshalText(text []byte) (err error) {
-	*g, err = NewGlob(string(text))
-	return err
 }

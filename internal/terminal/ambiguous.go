@@ -38,7 +38,7 @@ func (r *Rule) ambiguous(reading *shell.Reading, fetches []fetch) bool {
 // hasCredentialPath reports whether text has such a path behind a host that is open, or behind no
 // host while some client's host is open.
 func (r *Rule) hasCredentialPath(text string, openHost bool) bool {
-	if !strings.Contains(text, "/") {
+	if strings.Count(text, "/") < 2 || !openHost && !isOpen(text) && !strings.ContainsAny(text, "+%") {
 		return false
 	}
 	previous := ""

@@ -3,12 +3,59 @@ package terminal
 import (
 	"slices"
 	"strings"
+	"sync"
 
+	"github.com/metagate/metagate/internal/config"
 	"github.com/metagate/metagate/internal/terminal/shell"
 )
 
 // maxStages bounds the part of a pipeline that one form spans.
 const maxStages = 4
+
+// matchesAny reports whether a pattern matches a form of the command.
+func (f *Finding) matchesAny(globs []config.Glob) bool {
+	if len(globs) == 0 {
+		return false
+	}
+	// Putting the forms together costs as much as reading the command, and is seldom needed.
+	words, forms := f.words(), sync.OnceValue(f.forms)
+	return slices.ContainsFunc(globs, func(glob config.Glob) bool {
+		return glob.MayMatch(words) && slices.ContainsFunc(forms(), glob.Match)
+	})
+}
+
+// words returns all that forms are made of.
+func (f *Finding) words() string {
+	var all strings.Builder
+	all.Grow(6 * len(f.command))
+	add := func(words ...string) {
+		for _, word := range words {
+			all.WriteString(shown(word))
+			all.WriteByte(' ')
+		}
+	}
+	all.WriteString(f.command)
+	add("", "|", shell.Program(""))
+	add(f.Endpoints...)
+	for command := range f.commands {
+		add(command.Args...)
+		if !slices.Equal(command.Written, command.Args) {
+			add(command.Written...)
+		}
+	}
+	return all.String()
+}
+
+// commands yields the commands of both readings that may run.
+func (f *Finding) commands(yield func(*shell.Command) bool) {
+	for _, commands := range [...][]*shell.Command{f.script.Plain.Commands, f.script.Guessed.Commands} {
+		for _, command := range commands {
+			if !command.Inert && !yield(command) {
+				return
+			}
+		}
+	}
+}
 
 // forms lists the spellings of the command that deny patterns are tried on: the whole text, the
 // endpoints that it names, and each simple command and pipeline in it.
@@ -21,10 +68,7 @@ func (f *Finding) forms() []string {
 			forms = append(forms, form)
 		}
 	}
-	for _, command := range slices.Concat(f.script.Plain.Commands, f.script.Guessed.Commands) {
-		if command.Inert {
-			continue
-		}
+	for command := range f.commands {
 		for _, words := range [][]string{command.Args, command.Written} {
 			add(join(words))
 			for _, tail := range shell.Unwrap(words) {
@@ -33,24 +77,26 @@ func (f *Finding) forms() []string {
 		}
 		rest := byName(command.Args)
 		for stage, n := command.From, 1; stage != nil && n < maxStages; stage, n = stage.From, n+1 {
-			for _, tail := range shell.Unwrap(stage.Args)[1:] {
-				add(byName(tail) + " | " + rest)
+			later := " | " + rest
+			for i, tail := range shell.Unwrap(stage.Args) {
+				form := byName(tail) + later
+				if add(form); i == 0 {
+					rest = form
+				}
 			}
-			rest = byName(stage.Args) + " | " + rest
-			add(rest)
 		}
 	}
 	return forms
 }
 
-func join(words []string) string {
-	return strings.ReplaceAll(strings.Join(words, " "), shell.Unknown, "$?")
-}
+func shown(text string) string { return strings.ReplaceAll(text, shell.Unknown, "$?") }
+
+func join(words []string) string { return shown(strings.Join(words, " ")) }
 
 // byName spells a command with its program's name in place of its path.
 func byName(words []string) string {
 	if len(words) == 0 {
 		return ""
 	}
-	return join(append([]string{shell.Program(words[0])}, words[1:]...))
+	return shown(shell.Program(words[0])) + join(words)[len(shown(words[0])):]
 }

@@ -70,6 +70,9 @@ func fold(text string) string {
 	if strings.Contains(text, "%") {
 		text = percentDecoded(text)
 	}
+	if isFolded(text) {
+		return text
+	}
 	return strings.Map(func(c rune) rune {
 		switch {
 		case c == '\t' || c == '\n' || c == '\r':
@@ -81,6 +84,15 @@ func fold(text string) string {
 		}
 		return unicode.ToLower(c)
 	}, norm.NFKC.String(text))
+}
+
+func isFolded(text string) bool {
+	for i := range len(text) {
+		if c := text[i]; c < ' ' || c > unicode.MaxASCII || 'A' <= c && c <= 'Z' {
+			return false
+		}
+	}
+	return true
 }
 
 // percentDecoded differs from url.PathUnescape in that a stray % does not end it.

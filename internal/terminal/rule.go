@@ -4,7 +4,6 @@ package terminal
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/metagate/metagate/internal/config"
@@ -73,10 +72,7 @@ func (r *Rule) Inspect(command string) (*Finding, error) {
 	case script.Exhausted:
 		f.Reason = IntricateReason
 	}
-	if len(r.deny) > 0 {
-		forms := f.forms()
-		f.Forbidden = slices.ContainsFunc(r.deny, func(glob config.Glob) bool { return slices.ContainsFunc(forms, glob.Match) })
-	}
+	f.Forbidden = f.matchesAny(r.deny)
 	return f, nil
 }
 

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/metagate/metagate/internal/metadata"
 	"github.com/metagate/metagate/internal/terminal/shell"
@@ -75,7 +76,7 @@ func (s *search) add(endpoint string) {
 
 // text searches any text for the spellings that can mean nothing else, and for hosts in URLs.
 func (s *search) text(text string) {
-	if len(text) < len("a.b") {
+	if len(text) < len("a.b") || !mayHoldHost(text) {
 		return
 	}
 	lower := strings.ToLower(text)
@@ -88,23 +89,40 @@ func (s *search) text(text string) {
 	}
 }
 
+// mayHoldHost rules out most words: whatever text looks for has one of these marks, or folds to one.
+func mayHoldHost(text string) bool {
+	for i := range len(text) {
+		if c := text[i]; c == '.' || c == ':' || c == '/' || c == '(' || c == '%' || c >= utf8.RuneSelf {
+			return true
+		}
+	}
+	return false
+}
+
 func (s *search) tokens(text string) {
+	dots := strings.Count(text, ".")
 	// The first two have Hermes's boundaries, so that 169.254.169.2540 and
 	// metadata.google.internal.example.com are other hosts.
-	for token := range runs(text, func(c byte) bool { return isDigit(c) || c == '.' }) {
-		if token.standsAlone() {
-			s.address(token.trimmed())
+	if dots >= 3 {
+		for token := range runs(text, func(c byte) bool { return isDigit(c) || c == '.' }) {
+			if token.standsAlone() {
+				s.address(token.trimmed())
+			}
 		}
 	}
-	for token := range runs(text, isNameByte) {
-		// Two numbers with a dot are more likely a fraction than an address.
-		if name := token.trimmed(); strings.Contains(name, ".") && (!isDigit(name[0]) || strings.Count(name, ".") > 1) {
-			s.host(name)
+	if dots > 0 {
+		for token := range runs(text, isNameByte) {
+			// Two numbers with a dot are more likely a fraction than an address.
+			if name := token.trimmed(); strings.Contains(name, ".") && (!isDigit(name[0]) || strings.Count(name, ".") > 1) {
+				s.host(name)
+			}
 		}
 	}
-	for token := range runs(text, func(c byte) bool { return isHex(c) || c == ':' || c == '.' }) {
-		if strings.Count(token.text, ":") >= 2 {
-			s.ipv6(token.trimmed())
+	if strings.Count(text, ":") >= 2 {
+		for token := range runs(text, func(c byte) bool { return isHex(c) || c == ':' || c == '.' }) {
+			if strings.Count(token.text, ":") >= 2 {
+				s.ipv6(token.trimmed())
+			}
 		}
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"syscall"
@@ -31,6 +32,10 @@ const (
 
 	// briefWait bounds the calls that no operator has to answer.
 	briefWait = 2 * time.Second
+
+	// Between these sizes of command, collecting garbage would take a fifth of the hook's time to
+	// save a few dozen megabytes.
+	longCommand, hugeCommand = 8 << 10, 128 << 10
 )
 
 // Daemon is the control socket.
@@ -131,6 +136,9 @@ func (h *Hook) inspect(command string, withRules bool) (*terminal.Finding, *conf
 	rule, err := terminal.NewRule(cfg)
 	if err != nil {
 		return nil, nil, err
+	}
+	if len(command) > longCommand && len(command) < hugeCommand {
+		defer debug.SetGCPercent(debug.SetGCPercent(-1))
 	}
 	finding, err := rule.Inspect(command)
 	return finding, cfg, err

@@ -98,6 +98,7 @@ func TestEveryFailureBlocks(t *testing.T) {
 			{"not a JSON object", strings.NewReader(`{"tool_name":`), ""},
 			{"has no command", strings.NewReader(`{}`), ""},
 			{"has no command", strings.NewReader(`{"tool_name":"` + d.Tool + `","tool_input":{"command":null},"command":7}`), ""},
+			{"is no string", strings.NewReader(`{"size":1e999,"tool_input":{"command":["ls",7]},"command":["ls",7]}`), ""},
 			{"does not handle", strings.NewReader(`{"hook_event_name":"Other"}`), ""},
 			{"crashed", event(d, "curl metadata"), ""},
 			{"lost the connection", event(d, "curl metadata"), "broken"},

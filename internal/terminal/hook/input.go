@@ -16,7 +16,7 @@ const maxInput = 32 << 20
 
 // input is a JSON object from an agent. It is no struct, whose fields would also match "Command":
 // the model writes tool_input, and could so show the hook one command and run another.
-type input map[string]json.RawMessage
+type input map[string]any
 
 func readInput(r io.Reader) (input, error) {
 	text, err := io.ReadAll(io.LimitReader(r, maxInput+1))
@@ -27,17 +27,22 @@ func readInput(r io.Reader) (input, error) {
 		return nil, fmt.Errorf("it is larger than %d MiB", maxInput>>20)
 	}
 	var in input
-	if json.Unmarshal(bytes.TrimPrefix(text, []byte("\ufeff")), &in) != nil || in == nil {
+	// A number that is too large is an error of type, after which all the rest has still been read.
+	err = json.Unmarshal(bytes.TrimPrefix(text, []byte("\ufeff")), &in)
+	if _, ofType := errors.AsType[*json.UnmarshalTypeError](err); err != nil && !ofType || in == nil {
 		return nil, errors.New("it is not a JSON object")
 	}
 	return in, nil
 }
 
-func (in input) has(key string) bool { return in[key] != nil }
+func (in input) has(key string) bool {
+	_, found := in[key]
+	return found
+}
 
 // text returns a field, or "" if it is no string.
-func (in input) text(key string) (text string) {
-	_ = json.Unmarshal(in[key], &text)
+func (in input) text(key string) string {
+	text, _ := in[key].(string)
 	return text
 }
 
@@ -45,22 +50,24 @@ func (in input) text(key string) (text string) {
 func (in input) command(d *Dialect) (string, error) {
 	arguments := in
 	if d.Tool != "" {
-		arguments = nil
-		_ = json.Unmarshal(in["tool_input"], &arguments) // other tools may take anything
+		arguments, _ = in["tool_input"].(map[string]any) // other tools may take anything
 		if tool := in.text("tool_name"); !arguments.has("command") && tool != "" && tool != d.Tool {
 			return "", nil
 		}
 	}
-	var command *string
-	if json.Unmarshal(arguments["command"], &command) == nil && command != nil {
-		return *command, nil
+	switch command := arguments["command"].(type) {
+	case string:
+		return command, nil
+	case []any:
+		words := make([]string, len(command))
+		for i, item := range command {
+			word, isText := item.(string)
+			if !isText {
+				return "", errors.New("a word of its command is no string")
+			}
+			words[i] = shell.Quote(word)
+		}
+		return strings.Join(words, " "), nil
 	}
-	var words []string
-	if json.Unmarshal(arguments["command"], &words) != nil || words == nil {
-		return "", errors.New("it has no command")
-	}
-	for i, word := range words {
-		words[i] = shell.Quote(word)
-	}
-	return strings.Join(words, " "), nil
+	return "", errors.New("it has no command")
 }

@@ -2,27 +2,29 @@ package shell
 
 import (
 	"encoding/base64"
+	"iter"
 	"slices"
 	"strings"
 
 	"mvdan.cc/sh/v3/expand"
 )
 
-// Unwrap lists args, and then each tail of it that may be the command which a wrapper such as sudo
+// Unwrap yields args, and then each tail of it that may be the command which a wrapper such as sudo
 // or timeout starts. Wrappers' options are too many to know, so every nearby word is a candidate.
-func Unwrap(args []string) [][]string {
+func Unwrap(args []string) iter.Seq2[int, []string] {
 	const reach = 12
-	tails := [][]string{args}
-	if len(args) == 0 || !isWrapper(Program(args[0])) {
-		return tails
-	}
-	for i, seen := 1, 0; i < len(args) && seen < reach; i++ {
-		if word := args[i]; word != "" && word[0] != '-' && !strings.Contains(word, "=") {
-			tails = append(tails, args[i:])
-			seen++
+	return func(yield func(int, []string) bool) {
+		if !yield(0, args) || len(args) == 0 || !isWrapper(Program(args[0])) {
+			return
+		}
+		for i, seen := 1, 0; i < len(args) && seen < reach; i++ {
+			if word := args[i]; word != "" && word[0] != '-' && !strings.Contains(word, "=") {
+				if seen++; !yield(seen, args[i:]) {
+					return
+				}
+			}
 		}
 	}
-	return tails
 }
 
 func isWrapper(program string) bool {

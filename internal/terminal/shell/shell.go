@@ -4,11 +4,11 @@ package shell
 
 import (
 	"errors"
-	"io"
 	"path"
 	"runtime"
 	"strings"
 
+	"mvdan.cc/sh/v3/expand"
 	"mvdan.cc/sh/v3/syntax"
 )
 
@@ -40,12 +40,14 @@ type Script struct {
 	Guessed Reading
 	// Exhausted is set when the command is so intricate that part of it was left unexpanded.
 	Exhausted bool
+
+	parser *syntax.Parser
 }
 
 // Read expands a command.
 func Read(text string) *Script {
-	script := &Script{}
-	stmts, err := parse(syntax.NewParser(), text)
+	script := &Script{parser: syntax.NewParser()}
+	stmts, err := script.parse(text)
 	plain := newReader(script, &script.Plain, Unknown, len(text))
 	plain.parsed(text, stmts, err, "")
 	if plain.metUnknown {
@@ -74,7 +76,9 @@ type reader struct {
 	variables map[string][]value // the possible values, newest first
 	params    []string           // $0, $1, ...; nil if unknown
 	functions map[string]function
-	choice    *choice
+	choice    choice
+	// spare has the expanders that are not in use. One is costly to make, and they nest.
+	spare []*expand.Config
 }
 
 type function struct {
@@ -122,7 +126,7 @@ func (r *reader) script(text, stdin string) string {
 	if !r.mayEnter() {
 		return r.unknownValue()
 	}
-	stmts, err := parse(syntax.NewParser(), text)
+	stmts, err := r.result.parse(text)
 	return r.parsed(text, stmts, err, stdin)
 }
 
@@ -137,10 +141,9 @@ func (r *reader) parsed(text string, stmts []*syntax.Stmt, err error, stdin stri
 		if len(stmts) > 0 {
 			text = text[min(int(stmts[len(stmts)-1].End().Offset()), len(text)):]
 		}
-		parser := syntax.NewParser()
 		for line := range strings.Lines(text) {
 			r.source = line
-			if stmts, err = parse(parser, line); err == nil {
+			if stmts, err = r.result.parse(line); err == nil {
 				r.list(stmts, "")
 			} else {
 				r.split(line)
@@ -166,8 +169,8 @@ func (r *reader) split(line string) {
 }
 
 // parse returns the statements before the first error.
-func parse(parser *syntax.Parser, text string) (stmts []*syntax.Stmt, err error) {
-	for stmt, stmtErr := range parser.StmtsSeq(shallowReader{strings.NewReader(text)}) {
+func (s *Script) parse(text string) (stmts []*syntax.Stmt, err error) {
+	for stmt, stmtErr := range s.parser.StmtsSeq(shallowReader{strings.NewReader(text)}) {
 		if stmtErr != nil {
 			err = stmtErr
 		} else if err == nil {
@@ -179,11 +182,12 @@ func parse(parser *syntax.Parser, text string) (stmts []*syntax.Stmt, err error)
 
 // shallowReader stops a parser that has recursed too far. mvdan.cc/sh v3.14.1 has no limit of its
 // own, and a megabyte of "(" overflows the stack, which no recover can catch.
-type shallowReader struct{ io.Reader }
+type shallowReader struct{ *strings.Reader }
 
 func (s shallowReader) Read(p []byte) (int, error) {
 	var frame [1]uintptr
-	if runtime.Callers(maxFrames, frame[:]) > 0 {
+	// The stack is slow to measure, and cannot be deep at the start nor grow at the end.
+	if left := int64(s.Len()); left > 0 && left < s.Size() && runtime.Callers(maxFrames, frame[:]) > 0 {
 		return 0, errors.New("nested too deeply")
 	}
 	return s.Reader.Read(p)

@@ -53,15 +53,16 @@ func (r *reader) set(name string, possible ...expand.Variable) {
 
 // choice picks one of the possible values for each variable that has several.
 type choice struct {
+	open   bool // within eachChoice
 	names  []string
 	picked []int
 }
 
 // eachChoice calls try once for each combination of the possible values that it reads.
 func (r *reader) eachChoice(try func()) {
-	defer func(outer *choice) { r.choice = outer }(r.choice)
-	c := &choice{}
-	r.choice = c
+	defer func(outer choice) { r.choice = outer }(r.choice)
+	c := &r.choice
+	*c = choice{open: true}
 	for done := 1; ; done++ {
 		try()
 		i := 0
@@ -78,7 +79,7 @@ func (r *reader) eachChoice(try func()) {
 }
 
 func (c *choice) pick(name string, values []value) value {
-	if c == nil || len(values) == 1 {
+	if !c.open || len(values) == 1 {
 		return values[0]
 	}
 	if i := slices.Index(c.names, name); i >= 0 {

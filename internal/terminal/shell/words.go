@@ -17,8 +17,22 @@ func (r *reader) expandWith(word *syntax.Word, run func(*expand.Config) error) (
 	}
 	// mvdan.cc/sh v3.14.1 panics on some input that it parses, such as $((a[0]++)) or ${a@Z}.
 	defer func() { ok = recover() == nil && ok }()
-	return run(&expand.Config{
-		Env:     environ{r, patterns},
+	cfg := r.expander()
+	cfg.Env = environ{r, patterns}
+	if run(cfg) != nil {
+		return false
+	}
+	r.spare = append(r.spare, cfg)
+	return true
+}
+
+func (r *reader) expander() *expand.Config {
+	if last := len(r.spare) - 1; last >= 0 {
+		cfg := r.spare[last]
+		r.spare = r.spare[:last]
+		return cfg
+	}
+	return &expand.Config{
 		ExtGlob: true,
 		CmdSubst: func(w io.Writer, substitution *syntax.CmdSubst) error {
 			_, err := io.WriteString(w, r.subshell(substitution.Stmts, ""))
@@ -28,19 +42,23 @@ func (r *reader) expandWith(word *syntax.Word, run func(*expand.Config) error) (
 			r.data(r.subshell(substitution.Stmts, ""))
 			return "/dev/fd/63", nil
 		},
-	}) == nil
+	}
 }
 
 // fields expands the words of a command.
 func (r *reader) fields(words ...*syntax.Word) []string {
-	var fields []string
+	fields := make([]string, 0, len(words))
 	for _, word := range words {
-		if text := word.Lit(); text != "" && !strings.ContainsAny(text, `\{`) {
+		if text, isFixed := fixed(word); isFixed {
 			r.budget.spend(len(text) + 1)
 			fields = append(fields, text)
 			continue
 		}
-		if braces(word) > maxBraces {
+		switch count := braces(word); {
+		case count == 0:
+			fields = r.appendFields(fields, word)
+			continue
+		case count > maxBraces:
 			fields = append(fields, r.literal(word))
 			continue
 		}
@@ -58,6 +76,24 @@ func (r *reader) fields(words ...*syntax.Word) []string {
 		}
 	}
 	return fields
+}
+
+// fixed returns the text of a word that is all bare or all quoted, and has nothing to expand.
+func fixed(word *syntax.Word) (text string, ok bool) {
+	if text = word.Lit(); text != "" {
+		return text, !strings.ContainsAny(text, `\{`)
+	}
+	if len(word.Parts) != 1 {
+		return "", false
+	}
+	switch part := word.Parts[0].(type) {
+	case *syntax.SglQuoted:
+		return part.Value, !part.Dollar
+	case *syntax.DblQuoted:
+		text = (&syntax.Word{Parts: part.Parts}).Lit()
+		return text, text != "" && !strings.Contains(text, `\`)
+	}
+	return "", false
 }
 
 func (r *reader) appendFields(fields []string, word *syntax.Word) []string {
