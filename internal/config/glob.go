@@ -18,6 +18,7 @@ type Glob struct {
 	text string
 	// words are in every text that matches. Most texts lack one, and never meet the regexp.
 	words  []string
+	start  string
 	regexp func() *regexp.Regexp
 }
 
@@ -35,9 +36,12 @@ func NewGlob(text string) (Glob, error) {
 		return Glob{}, fmt.Errorf("%q is not a valid pattern: %w", text, err)
 	}
 	g := Glob{text: text, regexp: sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(expr) })}
-	for _, part := range tree.Sub {
+	for i, part := range tree.Sub {
 		if tree.Op == syntax.OpConcat && part.Op == syntax.OpLiteral {
-			g.words = append(g.words, strings.FieldsFunc(string(part.Rune), func(c rune) bool { return c == ' ' || c > unicode.MaxASCII })...)
+			words := strings.FieldsFunc(string(part.Rune), func(c rune) bool { return c == ' ' || c > unicode.MaxASCII })
+			if g.words = append(g.words, words...); i == 1 && len(words) > 0 && strings.HasPrefix(string(part.Rune), words[0]) { // after the ^
+				g.start = Fold(words[0])
+			}
 		}
 	}
 	return g, nil
@@ -60,6 +64,12 @@ func (g Glob) MayMatch(text string) bool {
 	}
 	return !g.IsZero()
 }
+
+// Start returns what Fold(text) begins with for every text that matches. It may be empty.
+func (g Glob) Start() string { return g.start }
+
+// Fold gives one spelling to all that a pattern takes for the same ASCII letter.
+func Fold(text string) string { return strings.ToLower(strings.ToUpper(text)) }
 
 func containsFold(text, word string) bool {
 	const lower = 'a' - 'A'

@@ -24,7 +24,7 @@ func TestTheQuickTestLosesNoMatch(t *testing.T) {
 		for range 50 {
 			text := pick("k", "K", "\u212a", "s", "\u017f", "É", " ", "\n", "*", "`", "@", "|", "\xff")
 			want := glob.regexp().MatchString(text)
-			if glob.Match(text) != want {
+			if glob.Match(text) != want || want && !strings.HasPrefix(Fold(text), glob.Start()) {
 				t.Fatalf("%q on %q: got %t", glob, text, !want)
 			}
 			if want {

@@ -5,9 +5,6 @@ import (
 	"fmt"
 	"net/url"
 	"slices"
-	"strconv"
-	"strings"
-	"sync"
 
 	"github.com/metagate/metagate/internal/config"
 	"github.com/metagate/metagate/internal/gate"
@@ -17,34 +14,12 @@ import (
 type Policy struct {
 	approvals config.Approvals
 	rules     []config.Rule
-	// Positions in rules, by the agent that a rule names ("" for none), so that the rules of
-	// other agents cost a request nothing.
-	byAgent map[string][]int
-
-	mu      sync.Mutex
-	matched map[subject]int // spares a repeated request the walk through the rules
+	index     *ruleIndex
 }
-
-// subject is everything that a rule can match in a network request.
-type subject struct {
-	agent, path, user, exe string
-	uid                    uint32
-	class                  gate.Class
-	main, identified       bool
-}
-
-const (
-	maxRemembered     = 4096
-	maxRememberedPath = 512
-)
 
 // New prepares cfg, which must not change afterwards.
 func New(cfg *config.Config) *Policy {
-	p := &Policy{approvals: cfg.Approvals, rules: cfg.Rules, byAgent: map[string][]int{}, matched: map[subject]int{}}
-	for i, rule := range cfg.Rules {
-		p.byAgent[rule.Agent] = append(p.byAgent[rule.Agent], i)
-	}
-	return p
+	return &Policy{approvals: cfg.Approvals, rules: cfg.Rules, index: newRuleIndex(cfg.Rules)}
 }
 
 // Decide gives the verdict on a request that is not ambiguous.
@@ -57,7 +32,7 @@ func (p *Policy) Decide(caller *gate.Caller, request *gate.Request, state gate.S
 	}
 
 	usual := gate.Ruling{Verdict: p.byClass(request), Cause: gate.ByClass}
-	if i := p.firstRule(caller, request); i >= 0 {
+	if i := p.index.first(caller, request); i >= 0 {
 		switch *p.rules[i].Action {
 		case gate.Allow:
 			return allow(gate.ByRule)
@@ -109,7 +84,7 @@ func (p *Policy) DenyGlob(request *gate.Request) (config.Glob, bool) {
 // LiftsHopLimit reports whether a rule lets a container's token request past IMDSv2's hop limit.
 // Only a rule that names the class does: a broad allow should not undo the cloud's own guard.
 func (p *Policy) LiftsHopLimit(caller *gate.Caller, request *gate.Request) bool {
-	i := p.firstRule(caller, request)
+	i := p.index.first(caller, request)
 	return i >= 0 && p.rules[i].Class != nil && *p.rules[i].Class == gate.Handshake && *p.rules[i].Action == gate.Allow
 }
 
@@ -123,67 +98,6 @@ func (p *Policy) byClass(request *gate.Request) gate.Verdict {
 		return gate.Allow
 	}
 	return gate.Ask
-}
-
-// firstRule returns the position of the first matching rule, or -1.
-func (p *Policy) firstRule(caller *gate.Caller, request *gate.Request) int {
-	if len(p.rules) == 0 || request.Layer != gate.Network || len(request.Path) > maxRememberedPath {
-		return p.walkRules(caller, request)
-	}
-	process := &caller.Process
-	key := subject{caller.Agent, request.Path, process.User, process.Exe, process.UID, request.Class, process.Main, caller.Identified()}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	first, found := p.matched[key]
-	if !found {
-		if len(p.matched) >= maxRemembered {
-			clear(p.matched)
-		}
-		first = p.walkRules(caller, request)
-		key.path = strings.Clone(key.path) // or it would keep the whole request line alive
-		p.matched[key] = first
-	}
-	return first
-}
-
-func (p *Policy) walkRules(caller *gate.Caller, request *gate.Request) int {
-	first := -1
-	for _, agent := range [...]string{caller.Agent, ""} {
-		for _, i := range p.byAgent[agent] {
-			if first >= 0 && i >= first {
-				break
-			}
-			if matches(&p.rules[i], caller, request) {
-				first = i
-			}
-		}
-	}
-	return first
-}
-
-func matches(rule *config.Rule, caller *gate.Caller, request *gate.Request) bool {
-	switch {
-	case rule.Class != nil && *rule.Class != request.Class,
-		!rule.Path.IsZero() && (request.Layer != gate.Network || !rule.Path.Match(unescaped(request.Path))),
-		!rule.Command.IsZero() && !matchesCommand(rule, request):
-		return false
-	}
-	process := &caller.Process
-	if rule.User != "" && rule.User != process.User && rule.User != strconv.FormatUint(uint64(process.UID), 10) {
-		return false
-	}
-	if !caller.Identified() {
-		// Hiding the process must neither earn an allow nor dodge a deny.
-		return *rule.Action != gate.Allow
-	}
-	return (rule.Exe.IsZero() || rule.Exe.Match(process.Exe)) &&
-		(rule.MainProcess == nil || *rule.MainProcess == process.Main)
-}
-
-// matchesCommand lets only the whole command earn an allow, while any part of it can tighten.
-func matchesCommand(rule *config.Rule, request *gate.Request) bool {
-	return request.Layer == gate.Terminal && (rule.Command.Match(request.Command) ||
-		*rule.Action != gate.Allow && slices.ContainsFunc(request.Forms, rule.Command.Match))
 }
 
 // spellings lists the texts that deny globs are tried on.

@@ -1,6 +1,9 @@
 package policy
 
 import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/metagate/metagate/internal/config"
@@ -120,5 +123,36 @@ func TestRememberedMatchNeverServesADifferentRequest(t *testing.T) {
 		if got := policy.Decide(&caller, &request, gate.State{}); (got.Verdict == gate.Allow) != (i == 0) {
 			t.Errorf("change %d: %+v", i, got)
 		}
+	}
+}
+
+func TestTheIndexFindsTheFirstRuleThatMatches(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	pick := func(choices ...string) string { return choices[random.IntN(len(choices))] }
+	matched := 0
+	for range 200 {
+		text := "rules:\n"
+		for range 8 {
+			text += fmt.Sprintf("  - {%s path: '%s', action: deny}\n", pick("", "", "agent: a,", "agent: b,"), pick("/", "/", "*")+pick("k", "S", "?", "é", "k s")+pick("", "*", "/s", "/K*"))
+		}
+		cfg, err := config.Parse("test", []byte(text))
+		if err != nil {
+			t.Fatal(err)
+		}
+		index := newRuleIndex(cfg.Rules)
+		for range 50 {
+			caller := &gate.Caller{Agent: pick("a", "b", ""), Process: gate.Process{PID: 1}}
+			request := &gate.Request{Layer: gate.Network, Path: "/" + pick("K", "s", "%6b", "%E2%84%AA", "%C5%BF", "%C3%89", "k%20s", "%FF") + pick("", "/S", "/kk")}
+			want := slices.IndexFunc(cfg.Rules, func(rule config.Rule) bool {
+				return (rule.Agent == "" || rule.Agent == caller.Agent) && rule.Path.Match(unescaped(request.Path))
+			})
+			if got := index.first(caller, request); got != want {
+				t.Fatalf("%s for %q: rule %d, want %d of\n%s", request.Path, caller.Agent, got, want, text)
+			}
+			matched += min(want+1, 1)
+		}
+	}
+	if matched < 1000 {
+		t.Errorf("only %d requests matched a rule", matched)
 	}
 }
