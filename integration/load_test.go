@@ -180,3 +180,41 @@ func TestDaemonLeavesNoGoroutineBehind(t *testing.T) {
 		goleak.VerifyNone(t, before)
 	})
 }
+
+func TestACallerIsIdentifiedWhereverItsSocketIs(t *testing.T) {
+	inLab(t, func(h *host) {
+		h.gateUser("approvals: {mode: manual}\nrules: [{exe: '*/python*', action: allow}]")
+		// Each child is new to the daemon, and its socket gets the one number that is free.
+		h.as("agent", "", python(`
+import urllib.request
+for _ in range(900): os.dup(0)
+for free in 5, 63, 64, 65, 500, 890, None:
+    if os.fork() == 0:
+        if free: os.close(free)
+        urllib.request.urlopen("`+instanceID+`"); os._exit(0)
+    assert os.wait()[1] == 0`)...).ok()
+	})
+}
+
+func TestEveryCallerInAContainerIsIdentified(t *testing.T) {
+	inLab(t, func(h *host) {
+		h.configure("agents: [{name: boxed, interface: docker*}]\napprovals: {mode: manual}\nrules: [{exe: '*/python*', user: " + fmt.Sprint(h.addUser("boxed")) + ", action: allow}]")
+		h.serve()
+		for range 40 {
+			h.start("unshare", "--net", "sleep", "600")
+		}
+		h.addContainer("mine", "docker0", 17)
+		burst := append([]string{"setpriv", "--reuid", "boxed"}, python(`
+import http.client
+burst = [http.client.HTTPConnection("169.254.169.254") for _ in range(500)]
+for c in burst: c.request("GET", "/latest/meta-data/instance-id")
+for c in burst: assert c.getresponse().status == 200`)...)
+		h.inContainer("mine", burst...).ok()
+		// Now the process through which the namespace was seen has gone.
+		h.inContainer("mine", burst...).ok()
+		other := h.inContainer("mine", curl(instanceID)...)
+		if asked := h.question(); asked.Process.PID != other.cmd.Process.Pid || asked.Process.UID != 0 {
+			t.Errorf("asked: %+v", asked)
+		}
+	})
+}

@@ -65,7 +65,7 @@ func (h handle) link(name string) string {
 // facts is what was read of a process. It does not change.
 type facts struct {
 	pid              int
-	uid, gid         uint32
+	gid              uint32
 	exe, cmdline     string
 	rawCmdline       []byte
 	parents          []gate.Parent
@@ -85,7 +85,7 @@ func (h handle) facts(tree cgroup.Tree, member roster.Member) (*facts, error) {
 	if f.cmdline = mask.Args(arguments); len(f.rawCmdline) == maxCmdline {
 		f.cmdline += "…"
 	}
-	f.uid, f.gid = uint32(lastNumber(status, "\nUid:")), uint32(lastNumber(status, "\nGid:"))
+	f.gid = uint32(lastNumber(status, "\nGid:"))
 	parent := lastNumber(status, "\nPPid:")
 	for pid := parent; pid > 0 && len(f.parents) < maxParents; {
 		stat, err := statOf(pid)

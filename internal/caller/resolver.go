@@ -90,7 +90,7 @@ func (r *Resolver) Stale(party *Party) bool {
 func (r *Resolver) Identify(party *Party) {
 	var found *facts
 	if party.Container {
-		found = r.finderOf(party.Agent).inContainer(party.Origin)
+		found = r.finderOf(party.Agent).inContainer(party)
 	} else {
 		found = r.finderOf(party.Agent).inCgroup(r.tree, party)
 	}
@@ -103,7 +103,7 @@ func (p *Party) adopt(found *facts) {
 	p.Process.PID, p.Process.Exe, p.Process.Cmdline, p.Process.Parents = found.pid, found.exe, found.cmdline, found.parents
 	p.Process.Main, p.ClaimsUnattended = found.main, found.claimsUnattended
 	if p.Container {
-		p.Process.UID = found.uid
+		p.Process.UID = p.Origin.UID
 	} else {
 		p.GID = found.gid
 	}

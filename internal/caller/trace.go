@@ -23,7 +23,8 @@ var ErrNotRedirected = errors.New("the connection was not redirected")
 // Origin is where a redirected connection came from, and where it wanted to go.
 type Origin struct {
 	Source, Destination netip.AddrPort
-	// Link is the interface that a forwarded connection came in by. The rest is for local ones.
+	// Link is the interface that a forwarded connection came in by. For such a one the rest is
+	// known only once it is identified.
 	Link     string
 	UID      uint32
 	inode    uint32
