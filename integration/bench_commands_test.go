@@ -3,6 +3,7 @@
 package integration
 
 import (
+	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/metagate/metagate/internal/audit/audittest"
 	"github.com/metagate/metagate/internal/config"
+	"github.com/metagate/metagate/internal/gate"
 	"github.com/metagate/metagate/internal/lab"
 )
 
@@ -34,20 +36,63 @@ func (h *host) timed(input string, command ...string) func() float64 {
 
 func TestBenchHook(t *testing.T) {
 	bench(t, func(h *host) {
-		h.configure(benchAgent + "approvals: {deny: ['*user-data*']}")
-		h.serveWith("metagate")
 		h.write(lab.Dir+"/empty.go", "package main\n\nfunc main() {}\n")
 		h.sh("cd " + lab.Dir + " && CGO_ENABLED=0 go build -o empty empty.go")
 		const oneLiner = `import json,re,sys; re.search(r"169\.254\.169\.254|metadata\.google\.internal", json.load(sys.stdin)["tool_input"]["command"])`
-		line := `cd "$HOME/src" && grep -rn TODO . | sort | head -n 20; git log --oneline -5\n`
-		for _, lines := range []int{1, 100, 1000} {
+		measure := func(work, event, command string) {
+			text, err := json.Marshal(map[string]any{"hook_event_name": event, "tool_name": "Bash", "tool_input": map[string]string{"command": command}})
+			h.check(err)
 			input := lab.Dir + "/hook.json"
-			h.write(input, `{"hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_input": {"command": "`+strings.Repeat(strings.ReplaceAll(line, `"`, `\"`), lines)+`"}}`)
-			compare(fmt.Sprintf("Hook with no hit, a command of %d lines", lines), "ms", 201,
-				contender{"metagate", h.timed(input, "metagate", "hook", "claude")},
+			h.write(input, string(text))
+			compare(work, "ms", 101,
 				contender{"Python one-liner", h.timed(input, "/usr/bin/python3", "-c", oneLiner)},
+				contender{"metagate", h.timed(input, "metagate", "hook", "claude")},
 				contender{"empty Go program", h.timed(input, lab.Dir+"/empty")})
 		}
+		const line = `cd "$HOME/src" && grep -rn TODO . | sort | head -n 20; git log --oneline -5` + "\n"
+		h.configure(benchAgent + "approvals: {deny: ['*user-data*']}")
+		daemon := h.serveWith("metagate")
+		for _, lines := range []int{1, 10, 100, 1000} {
+			measure(fmt.Sprintf("Hook with no hit, %d lines of five commands", lines), "PreToolUse", strings.Repeat(line, lines))
+		}
+		for _, lines := range []int{100, 1000} {
+			measure(fmt.Sprintf("Hook with no hit, a here-document with %d lines of Go", lines), "PreToolUse",
+				"cat > a.go <<'EOF'\n"+h.sh(fmt.Sprint("cat ../internal/audit/*.go | head -n ", lines))+"EOF\n")
+		}
+		measure("Hook after a command, which asks the daemon for news", "PostToolUse", line)
+		daemon.stop()
+		h.configure(benchAgent + "approvals: {deny: [" + h.sh(`seq -s, -f '"*tool%g --force*"' 100`) + "]}")
+		h.serveWith("metagate")
+		measure("Hook with no hit, one line and 100 deny globs", "PreToolUse", line)
+	})
+}
+
+func TestBenchQueueCommands(t *testing.T) {
+	bench(t, func(h *host) {
+		agents := "agents:\n"
+		for i := range 20 {
+			agents += fmt.Sprintf("  - {name: a%d, user: %d}\n", i, 70000+i)
+		}
+		h.configure(benchConfig + agents)
+		h.serveWith("metagate")
+		asking := 0
+		for _, agents := range []int{2, 20} {
+			for ; asking < agents; asking++ {
+				h.as(fmt.Sprint(70000+asking), "", "helper", "hold", metaData+"other-#", fmt.Sprint(gate.MaxPendingPerAgent))
+			}
+			pending := h.pending(agents * gate.MaxPendingPerAgent)
+			compare(fmt.Sprintf("Commands with %d pending requests", len(pending)), "ms", 21,
+				contender{"version", h.timed(os.DevNull, "metagate", "version")},
+				contender{"status", h.timed(os.DevNull, "metagate", "status")},
+				contender{"pending", h.timed(os.DevNull, "metagate", "pending")},
+				contender{"pending --json", h.timed(os.DevNull, "metagate", "pending", "--json")},
+				contender{"check", h.timed(os.DevNull, "metagate", "check", "--", "ls")})
+		}
+		pending := h.queue()
+		compare("`approve`", "ms", 21, contender{"with 1,000 pending requests", func() float64 {
+			defer func() { pending = pending[1:] }()
+			return h.timed(os.DevNull, "metagate", "approve", pending[0].ID)()
+		}})
 	})
 }
 
@@ -59,7 +104,7 @@ func TestBenchRun(t *testing.T) {
 			contender{"true", h.timed(os.DevNull, "true")},
 			// The kernel makes the first move between cgroups after a quiet spell wait for RCU.
 			contender{"metagate run, after a pause", func() float64 { time.Sleep(200 * time.Millisecond); return run() }},
-			contender{"metagate run, straight after another", run})
+			contender{"metagate run, straight after another", func() float64 { run(); return run() }})
 	})
 }
 

@@ -4,9 +4,9 @@ package integration
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/metagate/metagate/internal/config"
 	"github.com/metagate/metagate/internal/lab"
@@ -36,7 +36,7 @@ func (h *host) fastCloud() {
 	done`)
 	h.write(lab.Dir+"/www"+largeFactPath, strings.Repeat("x", 256<<10))
 	h.write(lab.Dir+"/www/bulk", strings.Repeat("x", 8<<20))
-	h.nginx("cloud", `access_log off; sendfile on; server { listen 80; root `+lab.Dir+`/www; location = `+factPath+` { return 200 i-0123456789abcdef0; } }`, "ip", "netns", "exec", lab.Cloud)
+	h.nginx("cloud", `access_log off; sendfile on; server { listen 80; root `+lab.Dir+`/www; location ~ /(instance-id|user-data)$ { return 200 i-0123456789abcdef0; } }`, "ip", "netns", "exec", lab.Cloud)
 	h.awaitHTTP(instanceID)
 }
 
@@ -52,14 +52,19 @@ type load struct {
 
 var (
 	newConnections  = load{"one new connection per request", factPath, []string{"-c1", "-H", "Connection: close"}}
+	manyClients     = load{"16 clients, a new connection per request", factPath, []string{"-c16", "-H", "Connection: close"}}
 	keptConnections = load{"32 kept connections", factPath, []string{"-c32"}}
 )
 
 // wrk returns requests a second.
 func (h *host) wrk(user, cgroup string, l load, target ...string) func() float64 {
+	return h.wrkIn(func(command ...string) *job { return h.as(user, cgroup, command...) }, l, target...)
+}
+
+func (h *host) wrkIn(start func(command ...string) *job, l load, target ...string) func() float64 {
 	return func() float64 {
 		h.sh("sync -f " + config.StateDir) // the previous contender's log is not this one's cost
-		output := h.as(user, cgroup, append(append([]string{"wrk", "-t1", "-d2s"}, l.flags...), target...)...).ok()
+		output := start(slices.Concat([]string{"wrk", "-t1", "-d1s"}, l.flags, target)...).ok()
 		if strings.Contains(output, "Non-2xx") || strings.Contains(output, "Socket errors") {
 			h.t.Fatalf("requests failed:\n%s", output)
 		}
@@ -78,8 +83,7 @@ func TestBenchAllowedRequests(t *testing.T) {
 		h.configure(benchConfig + benchAgent)
 		h.serveWith("metagate")
 		for _, l := range []load{
-			newConnections, keptConnections,
-			{"16 clients, a new connection per request", factPath, []string{"-c16", "-H", "Connection: close"}},
+			newConnections, keptConnections, manyClients,
 			{"320 kept connections", factPath, []string{"-c320"}},
 			{"256 KiB replies, 8 kept connections", largeFactPath, []string{"-c8"}},
 		} {
@@ -91,103 +95,25 @@ func TestBenchAllowedRequests(t *testing.T) {
 				contender{"nginx, with an access log", h.wrk("other", "", l, nginxProxy+l.path)},
 				contender{"direct", h.wrk("other", "", l, url)})
 		}
+		h.wantNoGap()
 	})
 }
 
-// manyAgents is a configuration with n agents and n rules, none of which matches the benchmark's.
-func manyAgents(n int) string {
-	var agents, rules strings.Builder
-	for i := range n - 1 {
-		fmt.Fprintf(&agents, "  - {name: a%d, user: %d, cgroup: bench.slice/a%d.service}\n", i, 70000+i, i)
-	}
-	for i := range n {
-		fmt.Fprintf(&rules, "  - {%s path: '/latest/meta-data/tags/%d/*', action: deny}\n", []string{"", fmt.Sprintf("agent: a%d,", i)}[i%2], i)
-	}
-	return benchConfig + benchAgent + agents.String() + "rules:\n" + rules.String()
-}
-
-func TestBenchCrowdedHost(t *testing.T) {
+// The other ways through the gate have no peer, so each stands beside an agent's allowed request.
+func TestBenchOtherWaysThrough(t *testing.T) {
 	bench(t, func(h *host) {
 		h.fastCloud()
-		crowd := func(user, cgroup string, processes, files int, measure func() float64) func() float64 {
-			return func() float64 {
-				crowd := h.as(user, cgroup, python(fmt.Sprintf(`
-import resource, signal, subprocess
-resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-children = [subprocess.Popen(["sleep", "600"]) for _ in range(%d)]
-files = [os.open("/dev/null", os.O_RDONLY) for _ in range(%d)]
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]); print("ready"); signal.sigwait([signal.SIGTERM])
-for child in children: child.kill()
-for child in children: child.wait()`, processes, files))...)
-				crowd.printed("ready", 1)
-				defer crowd.stop()
-				return measure()
-			}
+		h.addContainer("mine", "docker0", 17)
+		inContainer := func(command ...string) *job { return h.inContainer("mine", command...) }
+		const boxed = benchConfig + "agents: [{name: boxed, interface: docker0}]"
+		for _, l := range []load{newConnections, manyClients, keptConnections} {
+			container := h.served(boxed, h.wrkIn(inContainer, l, instanceID))
+			compare("Other ways through the gate, "+l.name, "requests a second", benchRounds,
+				contender{"an agent's allowed request", h.served(benchConfig+benchAgent, h.wrk("agent", benchCgroup, l, instanceID))},
+				contender{"a secret, with two syncs to disk", h.served(benchConfig+benchAgent+"rules: [{class: secrets, action: allow}]", h.wrk("agent", benchCgroup, l, userData))},
+				contender{"a process under host: observe", h.served(benchConfig+"host: observe", h.wrk("other", "", l, instanceID))},
+				contender{"a container", container},
+				contender{"a container, 2,000 processes on the host", h.crowded("other", "", 2000, container)})
 		}
-		freshProcesses := func() float64 {
-			began := time.Now()
-			h.as("agent", benchCgroup, "sh", "-ec", "for i in $(seq 200); do curl -sf "+instanceID+"; done").ok()
-			return 200 / time.Since(began).Seconds()
-		}
-		for _, work := range []contender{
-			{newConnections.name, h.wrk("agent", benchCgroup, newConnections, instanceID)},
-			{keptConnections.name, h.wrk("agent", benchCgroup, keptConnections, instanceID)},
-			{"one new curl per request", freshProcesses},
-		} {
-			quiet := h.served(benchConfig+benchAgent, work.measure)
-			compare("Crowded host, "+work.name, "requests a second", benchRounds,
-				contender{"quiet", quiet},
-				contender{"2,000 processes on the host", crowd("other", "", 2000, 0, quiet)},
-				contender{"200 processes and 10,000 files in the agent", crowd("agent", benchCgroup, 200, 10000, quiet)},
-				contender{"1,000 agents and rules", h.served(manyAgents(1000), work.measure)},
-				contender{"10,000 agents and rules", h.served(manyAgents(10000), work.measure)})
-		}
-	})
-}
-
-// trackingAlone is a host with the least that any stateful firewall needs.
-func (h *host) trackingAlone(measure func() float64) contender {
-	return contender{"connection tracking alone", func() float64 {
-		h.sh("nft 'table inet track { chain out { type filter hook output priority 0; ct state invalid accept; }; }'")
-		defer h.sh("nft delete table inet track")
-		return measure()
-	}}
-}
-
-func TestBenchOtherTraffic(t *testing.T) {
-	bench(t, func(h *host) {
-		h.fastCloud()
-		for _, l := range []load{newConnections, {"bulk, 8 MiB replies", "/bulk", []string{"-c1"}}} {
-			measure := h.wrk("agent", benchCgroup, l, "http://"+lab.Bystander+l.path)
-			compare("An agent's other traffic, "+l.name, "requests a second", 2*benchRounds+1,
-				h.trackingAlone(measure),
-				contender{"metagate", h.served(benchConfig+benchAgent, measure)},
-				contender{"no firewall", measure})
-		}
-	})
-}
-
-func TestBenchOrdinaryDNS(t *testing.T) {
-	bench(t, func(h *host) {
-		h.check(h.cloudDNS.Close())
-		dnsmasq := []string{"dnsmasq", "--keep-in-foreground", "--conf-file=/dev/null", "--pid-file=", "--no-resolv", "--no-hosts", "--bind-interfaces"}
-		h.start(append(append([]string{"ip", "netns", "exec", lab.Cloud}, dnsmasq...), "--listen-address="+lab.Gateway, "--address=/test/"+lab.OrdinaryAddress)...)
-		h.start(append(dnsmasq, "--listen-address=127.0.0.1", "--cache-size=0", "--server="+lab.Gateway)...)
-		h.eventually("dnsmasq", func() bool { return h.start("dig", "+tries=1", "+time=1", "@127.0.0.1", "a.test").wait().code == 0 })
-		var names strings.Builder
-		for i := range 1000 {
-			fmt.Fprintf(&names, "host%d.test A\n", i)
-		}
-		h.write(lab.Dir+"/names", names.String())
-		dnsperf := func(server string) func() float64 {
-			return func() float64 {
-				return h.number(h.as("agent", benchCgroup, "dnsperf", "-s", server, "-d", lab.Dir+"/names", "-l", "2", "-q", "16").ok(), "Queries per second:")
-			}
-		}
-		compare("An agent's ordinary DNS", "queries a second", 2*benchRounds+1,
-			contender{"forwarding through dnsmasq", dnsperf("127.0.0.1")},
-			contender{"metagate", h.served(benchConfig+benchAgent, dnsperf(lab.Gateway))},
-			h.trackingAlone(dnsperf(lab.Gateway)),
-			contender{"no firewall", dnsperf(lab.Gateway)})
 	})
 }

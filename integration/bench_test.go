@@ -4,6 +4,7 @@ package integration
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"regexp"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/metagate/metagate/internal/audit"
 	"github.com/metagate/metagate/internal/config"
 	"github.com/metagate/metagate/internal/lab"
 )
@@ -18,7 +20,9 @@ import (
 // These measure and print; they fail only when a request does. `make bench` runs them.
 
 const (
-	benchRounds = 5
+	benchRounds = 9
+	// What differs by a few percent needs more rounds than what differs by half.
+	closeRounds = 41
 	// Only the rate limit is lifted: callers are identified and every request is audited.
 	benchConfig = "limits: {requests_per_second: 0}\n"
 	benchCgroup = "bench.slice/agent.service"
@@ -39,6 +43,13 @@ func bench(t *testing.T, measure func(h *host)) {
 	measure(h)
 }
 
+// wantNoGap fails if speed was bought by dropping records.
+func (h *host) wantNoGap() {
+	if gaps := h.records(audit.Filter{Events: []audit.Event{audit.Gap}}); len(gaps) > 0 {
+		h.t.Errorf("the trail lost records: %+v", gaps)
+	}
+}
+
 func say(format string, arguments ...any) { fmt.Printf("result: "+format+"\n", arguments...) }
 
 // contender is one way of doing the work that is compared.
@@ -51,8 +62,9 @@ type contender struct {
 func compare(work, unit string, rounds int, contenders ...contender) {
 	samples := make([][]float64, len(contenders))
 	for range rounds {
-		for i, c := range contenders {
-			samples[i] = append(samples[i], c.measure())
+		// In a fixed order each would always clear up after the same other one.
+		for _, i := range rand.Perm(len(contenders)) {
+			samples[i] = append(samples[i], contenders[i].measure())
 		}
 	}
 	say("%s (%s; median of %d, lowest-highest)", work, unit, rounds)
@@ -93,6 +105,7 @@ func (h *host) served(configuration string, measure func() float64) func() float
 		h.configure(configuration)
 		daemon := h.serveWith("metagate")
 		defer h.must("unprotect", "--all")
+		defer h.wantNoGap()
 		defer daemon.stop()
 		return measure()
 	}
