@@ -19,11 +19,15 @@ import (
 
 // trackingAlone is a host with the least that any stateful firewall needs.
 func (h *host) trackingAlone(measure func() float64) contender {
-	return contender{"connection tracking alone", func() float64 {
-		h.sh("nft 'table inet track { chain out { type filter hook output priority 0; ct state invalid accept; }; }'")
+	return contender{"connection tracking alone", h.tracked("", measure)}
+}
+
+func (h *host) tracked(moreChains string, measure func() float64) func() float64 {
+	return func() float64 {
+		h.sh("nft 'table inet track { chain out { type filter hook output priority 0; ct state invalid accept; }; " + moreChains + " }'")
 		defer h.sh("nft delete table inet track")
 		return measure()
-	}}
+	}
 }
 
 func TestBenchOtherTraffic(t *testing.T) {
@@ -34,6 +38,8 @@ func TestBenchOtherTraffic(t *testing.T) {
 			compare("An agent's other traffic, "+l.name, "requests a second", closeRounds,
 				h.trackingAlone(measure),
 				contender{"metagate", h.served(benchConfig+benchAgent, measure)},
+				// The least that any redirect needs.
+				contender{"tracking and an empty NAT chain", h.tracked("chain nat { type nat hook output priority 0; };", measure)},
 				contender{"no firewall", measure})
 		}
 	})

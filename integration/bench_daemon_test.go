@@ -75,6 +75,10 @@ func TestBenchMemory(t *testing.T) {
 		time.Sleep(10 * time.Second)
 		say("Idle daemon: %.1f MB resident, of which %.1f MB is not the binary; %.0f wake-ups in 10 s", megabytes("VmRSS"), megabytes("RssAnon"), wakeups()-before)
 
+		h.wrk("70000", "", keptConnections, instanceID)()
+		time.Sleep(5 * time.Second)
+		say("Idle daemon, 5 s after a second at full load: %.1f MB", megabytes("VmRSS"))
+
 		for _, each := range []int{gate.MaxHeldPerAgent / 10, gate.MaxHeldPerAgent} {
 			var holders []*job
 			for i := range 10 {

@@ -58,7 +58,6 @@ func (p *Proxy) admit(socket *net.TCPConn, tracer *caller.Tracer) *conn {
 	admitted := err == nil && (!c.gated() || p.slots.Take(c.placed.Agent))
 	if admitted {
 		p.conns[c] = struct{}{}
-		p.peak = max(p.peak, len(p.conns))
 		p.work.Add(1)
 	}
 	p.mu.Unlock()

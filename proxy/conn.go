@@ -16,9 +16,6 @@ import (
 	"github.com/metagate/metagate/internal/caller"
 )
 
-// A burst of this many connections is worth handing its memory back at once.
-const burstConnections = 500
-
 func reset(socket *net.TCPConn) {
 	_ = socket.SetLinger(0)
 	_ = socket.Close()
@@ -32,6 +29,7 @@ type conn struct {
 	host   string
 
 	identified *caller.Party
+	requests   int
 	retired    atomic.Bool
 	idle       atomic.Bool // between requests
 }
@@ -109,14 +107,10 @@ func (c *conn) leave() {
 	if c.gated() {
 		p.slots.Release(c.placed.Agent)
 	}
+	p.tidier.closed(c.requests)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	delete(p.conns, c)
-	if p.peak >= burstConnections && len(p.conns) <= p.peak/20 {
-		p.peak = 0
-		// An idle Go program takes minutes to do this. The first pass only ages the pooled buffers.
-		time.AfterFunc(time.Second, func() { debug.FreeOSMemory(); debug.FreeOSMemory() })
-	}
 }
 
 func (p *Proxy) open() []*conn {

@@ -30,6 +30,7 @@ func (c *conn) serveHTTP() {
 	in := &inbound{conn: c, patience: readTimeout}
 	defer in.release()
 	for (&turn{presence: presence{conn: c}}).take(in) {
+		c.requests++
 		in.patience = idleTimeout
 	}
 }

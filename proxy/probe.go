@@ -6,12 +6,9 @@ import (
 	"github.com/metagate/metagate/internal/probe"
 )
 
-// probeReply answers the probe of `doctor` and `protect`, and returns nil for any other request.
-// It tells the caller nothing but its own agent's name.
-func (t *turn) probeReply(r *http.Request) *http.Response {
-	if r.RequestURI != probe.Path {
-		return nil
-	}
+// probeReply answers the probe of `doctor` and `protect`. It tells the caller nothing but its own
+// agent's name.
+func (t *turn) probeReply() *http.Response {
 	t.sender.closing = true
 	return (&reply{status: http.StatusNoContent, header: http.Header{probe.Header: {t.conn.placed.Agent}}}).response()
 }

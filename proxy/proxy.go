@@ -59,13 +59,13 @@ type Proxy struct {
 	slots    quota.Slots
 	lanes    lanes
 	hangUps  *hangUps
+	tidier   tidier
 	upstream upstream
 	scout    scout
 	roles    awsRoles
 
 	mu    sync.Mutex
 	conns map[*conn]struct{}
-	peak  int            // of len(conns) since memory was last given back
 	work  sync.WaitGroup // one for each open connection
 }
 
@@ -74,7 +74,7 @@ func New(decider Decider, trail Trail, resolver *caller.Resolver, log *slog.Logg
 	p := &Proxy{decider: decider, trail: trail, resolver: resolver, log: log, conns: map[*conn]struct{}{}}
 	p.engine = newEngine(log)
 	p.slots.Max = maxConnections
-	p.scout.upstream = &p.upstream
+	p.scout.upstream, p.tidier.upstream = &p.upstream, &p.upstream
 	return p
 }
 

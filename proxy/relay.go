@@ -116,7 +116,7 @@ func (o *observer) requests(stream *io.LimitedReader) {
 		}
 		r, err := http.ReadRequest(reader)
 		if err != nil {
-			o.note(unclassified(o.conn, &http.Request{}), errUnreadable)
+			o.note(unclassified(o.conn, nil), errUnreadable)
 			return
 		}
 		body, _ := io.ReadAll(io.LimitReader(r.Body, gate.MaxBody)) // the next ReadRequest meets any error again

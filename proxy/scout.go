@@ -112,7 +112,7 @@ func (s *scout) run(task errand) (finding, error) {
 	if task.probe.ListPath == "" {
 		return finding{}, l.Close()
 	}
-	s.upstream.keep(task.route, l)
+	s.upstream.keep(task.route, l, maxIdleLinks)
 	listing, err := s.upstream.listRoles(ctx, task.route, task.probe)
 	if err != nil {
 		return finding{}, nil // the endpoint is there, so in doubt a person is asked

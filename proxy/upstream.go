@@ -57,7 +57,7 @@ func (u *upstream) send(ctx context.Context, endpoint netip.AddrPort, as egress.
 	way := route{endpoint, as}
 	if repeatable && request.Body == nil {
 		if kept := u.take(way); kept != nil {
-			got, started, err := u.sendOn(ctx, way, kept, request)
+			got, started, err := u.sendOn(ctx, way, kept, request, maxIdleLinks)
 			if err == nil || started || ctx.Err() != nil {
 				return got, err
 			}
@@ -67,7 +67,11 @@ func (u *upstream) send(ctx context.Context, endpoint netip.AddrPort, as egress.
 	if err != nil {
 		return nil, err
 	}
-	got, _, err := u.sendOn(ctx, way, fresh, request)
+	keepUpTo := maxIdleLinks
+	if !repeatable {
+		keepUpTo = 1 // the next such request would not take it
+	}
+	got, _, err := u.sendOn(ctx, way, fresh, request, keepUpTo)
 	return got, err
 }
 
@@ -105,7 +109,7 @@ func plain(err error) error {
 }
 
 // sendOn also reports whether any of the reply had arrived.
-func (u *upstream) sendOn(ctx context.Context, way route, l *link, request *http.Request) (got *reply, started bool, err error) {
+func (u *upstream) sendOn(ctx context.Context, way route, l *link, request *http.Request, keepUpTo int) (got *reply, started bool, err error) {
 	if l.wanted == nil {
 		_ = l.SetReadDeadline(time.Now().Add(hangUpCheck))
 	}
@@ -117,7 +121,7 @@ func (u *upstream) sendOn(ctx context.Context, way route, l *link, request *http
 	got, reusable, err := l.roundTrip(request)
 	started = l.limit.N != budget
 	if reusable && l.reader.Buffered() == 0 {
-		u.keep(way, l)
+		u.keep(way, l, keepUpTo)
 	} else {
 		_ = l.Close()
 	}
@@ -177,10 +181,10 @@ func (u *upstream) take(way route) *link {
 	return links[len(links)-1]
 }
 
-func (u *upstream) keep(way route, l *link) {
+func (u *upstream) keep(way route, l *link, upTo int) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if len(u.idle[way]) >= maxIdleLinks {
+	if len(u.idle[way]) >= upTo {
 		_ = l.Close()
 		return
 	}
