@@ -204,3 +204,22 @@ func TestEachFormOfACommandCanBeDenied(t *testing.T) {
 		}
 	}
 }
+
+// The second reading, which takes what is unknown as empty, is skipped where it can change nothing.
+func TestUnknownOutputIsAlsoTakenAsEmpty(t *testing.T) {
+	rule := ruleFor(t, "")
+	for _, command := range []string{
+		"curl 169.254.$(quiet)169.254",
+		"curl 169.254.$(if a; then b; fi)169.254",
+		"{ echo -n curl 169.254.; quiet; echo 169.254; } | sh",
+		"{ echo -n 169.254.; quiet; echo 169.254; } | xargs curl",
+		"sh <(echo -n curl 169.254.; quiet; echo 169.254)",
+		"{ quiet; echo -n Y3VybCAxNjkuMjU0LjE2OS4yNTQ=; } | base64 -d | sh",
+		"quiet | { read a; curl 169.254.${a}169.254; }",
+		"read a b <<< 169.254.; curl $a${b}169.254",
+	} {
+		if !inspect(t, rule, command).Hit() {
+			t.Errorf("no hit in %q", command)
+		}
+	}
+}

@@ -40,26 +40,38 @@ func isWrapper(program string) bool {
 // program follows what a command does to variables and which scripts it starts, and returns what
 // it would print.
 func (r *reader) program(args []string, stdin string) string {
+	printed, followed := r.follow(args, stdin)
+	if followed || stdin != Unknown {
+		r.take(stdin)
+	}
+	if !followed {
+		return r.unknown // which matters only to what takes it in
+	}
+	return printed
+}
+
+func (r *reader) follow(args []string, stdin string) (printed string, followed bool) {
 	if called, defined := r.functions[args[0]]; defined {
 		if !r.budget.spare() || !r.budget.afford(length(called.body)) {
-			return r.unknownValue()
+			return r.unknownValue(), true
 		}
 		defer func(outer []string) { r.params = outer }(r.params)
 		r.params = args
-		return r.enter(called.source, func() string { return r.statement(called.body, stream{text: stdin}).text })
+		return r.enter(called.source, func() string { return r.statement(called.body, stream{text: stdin}).text }), true
 	}
 	if printed, known := r.builtin(Program(args[0]), args[1:], stdin); known {
-		return printed
+		return printed, true
 	}
 	for _, tail := range Unwrap(args) {
 		if script, params, found := scriptOf(tail, stdin); found {
-			return r.child(args[:len(args)-len(tail)], script, params)
+			return r.child(args[:len(args)-len(tail)], script, params), true
 		}
 	}
 	if Program(args[0]) == "xargs" && stdin != "" && r.budget.afford(len(stdin)) {
 		r.record(&Command{Args: slices.Concat(args, strings.Fields(stdin))})
+		return r.unknown, true
 	}
-	return r.unknownValue()
+	return "", false
 }
 
 // child reads a script that another shell runs, behind a wrapper that may set variables.
@@ -208,11 +220,10 @@ func (r *reader) read(names []string, stdin string) {
 		}
 		words := expand.ReadFields(&expand.Config{Env: environ{reader: r}}, strings.TrimSuffix(line, "\n"), len(names), true)
 		for i := range names {
-			word := r.unknown
-			if i < len(words) {
-				word = words[i]
+			if i >= len(words) {
+				words = append(words, r.unknownValue())
 			}
-			possible[i] = append(possible[i], scalar(word))
+			possible[i] = append(possible[i], scalar(words[i]))
 		}
 	}
 	for i, name := range names {

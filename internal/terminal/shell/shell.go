@@ -41,12 +41,13 @@ type Script struct {
 	// Exhausted is set when the command is so intricate that part of it was left unexpanded.
 	Exhausted bool
 
-	parser *syntax.Parser
+	parser    *syntax.Parser
+	documents map[document]int // with the budget that each was read on
 }
 
 // Read expands a command.
 func Read(text string) *Script {
-	script := &Script{parser: syntax.NewParser()}
+	script := &Script{parser: syntax.NewParser(), documents: map[document]int{}}
 	stmts, err := script.parse(text)
 	plain := newReader(script, &script.Plain, Unknown, len(text))
 	plain.parsed(text, stmts, err, "")
@@ -106,6 +107,12 @@ func (r *reader) record(command *Command) {
 func (r *reader) unknownValue() string {
 	r.metUnknown = true
 	return r.unknown
+}
+
+// take returns another command's output. Only if that is unknown can a guess change anything.
+func (r *reader) take(output string) string {
+	r.metUnknown = r.metUnknown || strings.Contains(output, Unknown)
+	return output
 }
 
 func (r *reader) mayEnter() bool { return r.nesting < maxNesting && r.budget.left > 0 }

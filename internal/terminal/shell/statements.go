@@ -68,6 +68,12 @@ func (r *reader) redirect(redirects []*syntax.Redirect, stdin string) string {
 	return stdin
 }
 
+// document is a text that was read as data, and how deep within other scripts.
+type document struct {
+	text    string
+	nesting int
+}
+
 // data reads text that may be a script or mere data, such as a here-document that goes to a file.
 func (r *reader) data(text string) {
 	if text == "" || !r.budget.afford(len(text)) {
@@ -75,6 +81,11 @@ func (r *reader) data(text string) {
 	}
 	// It gets variables and a budget of its own, so that data costs the real commands little.
 	share := min(r.budget.left/4, 16<<10+4*len(text))
+	read := document{text, r.nesting}
+	if r.result.documents[read] >= share {
+		return
+	}
+	r.result.documents[read] = share
 	aside := newReader(r.result, &r.result.Guessed, "", 0)
 	aside.inert, aside.nesting, aside.budget = true, r.nesting, budget{left: share, reserve: share / 4}
 	aside.script(text, "")

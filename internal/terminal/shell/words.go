@@ -35,11 +35,11 @@ func (r *reader) expander() *expand.Config {
 	return &expand.Config{
 		ExtGlob: true,
 		CmdSubst: func(w io.Writer, substitution *syntax.CmdSubst) error {
-			_, err := io.WriteString(w, r.subshell(substitution.Stmts, ""))
+			_, err := io.WriteString(w, r.take(r.subshell(substitution.Stmts, "")))
 			return err
 		},
 		ProcSubst: func(substitution *syntax.ProcSubst) (string, error) {
-			r.data(r.subshell(substitution.Stmts, ""))
+			r.data(r.take(r.subshell(substitution.Stmts, "")))
 			return "/dev/fd/63", nil
 		},
 	}
