@@ -1,2 +1,2 @@
 # promtool checks the alert rules.
-command -v promtool >/dev/null || apt_need prometheus
+command -v promtool >/dev/null || apt_server prometheus prometheus
