@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"strings"
+	"syscall"
 	"testing"
 
 	"golang.org/x/net/ipv4"
@@ -319,4 +320,18 @@ s.send(`+rawGet+`); print(s.recv(999))`)...)
 			})
 		})
 	}
+}
+
+func TestAnInterfaceIsGatedAndFreedByAReload(t *testing.T) {
+	inLab(t, func(h *host) {
+		daemon := h.gateUser("")
+		h.addContainer("mine", "docker0", 17)
+		for _, step := range [][2]string{{"agents: [{name: boxed, interface: docker0}]\napprovals: {deny: ['*']}", "status=403"}, {"agents: []", "status=200"}} {
+			h.configure(step[0])
+			daemon.signal(syscall.SIGHUP)
+			h.eventually(step[1], func() bool {
+				return strings.Contains(h.inContainer("mine", curl(instanceID)...).wait().stdout, step[1])
+			})
+		}
+	})
 }

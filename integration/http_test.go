@@ -163,3 +163,23 @@ def fetch(n): assert urllib.request.urlopen(f"http://169.254.169.254/large?n={n}
 list(concurrent.futures.ThreadPoolExecutor(8).map(fetch, range(120)))`)...).ok()
 	})
 }
+
+func TestStalledRequestsAreCutButKeptConnectionsAreNot(t *testing.T) {
+	inLab(t, func(h *host) {
+		daemon := h.gateUser("")
+		get := requestHead("GET /latest/meta-data/instance-id HTTP/1.1")
+		kept := h.converse(get)
+		silent, inHead := h.converse(), h.converse(get, get[:20])
+		inBody := h.converse(requestHead("PUT /latest/user-data HTTP/1.1", "Content-Length: 9") + "x")
+		if got := silent.ok(); got != "" {
+			t.Errorf("a caller that asked nothing got %q", got)
+		}
+		h.contains(inHead.ok(), "200 OK", "400 Bad Request")
+		h.contains(inBody.ok(), "the body is incomplete")
+		if kept.finished() {
+			t.Fatal("the kept connection was closed")
+		}
+		daemon.stop()
+		h.contains(kept.ok(), "200 OK") // a reset would make it fail
+	})
+}
