@@ -10,7 +10,6 @@ import (
 	"io"
 	"os"
 	"os/signal"
-	"runtime/debug"
 	"slices"
 	"strings"
 	"syscall"
@@ -32,10 +31,6 @@ const (
 
 	// briefWait bounds the calls that no operator has to answer.
 	briefWait = 2 * time.Second
-
-	// Between these sizes of command, collecting garbage would take a fifth of the hook's time to
-	// save a few dozen megabytes.
-	longCommand, hugeCommand = 8 << 10, 128 << 10
 )
 
 // Daemon is the control socket.
@@ -136,9 +131,6 @@ func (h *Hook) inspect(command string, withRules bool) (*terminal.Finding, *conf
 	rule, err := terminal.NewRule(cfg)
 	if err != nil {
 		return nil, nil, err
-	}
-	if len(command) > longCommand && len(command) < hugeCommand {
-		defer debug.SetGCPercent(debug.SetGCPercent(-1))
 	}
 	finding, err := rule.Inspect(command)
 	return finding, cfg, err
