@@ -85,6 +85,8 @@ func TestMalformedRequestsAreRefusedAndRecorded(t *testing.T) {
 			"HTTP/2":           {"505", "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"},
 			"a space in name":  {"400", requestHead(put, "Transfer-Encoding : chunked", "Connection: close")},
 			"a control byte":   {"400", requestHead(put, "X-Token: hush\x01")},
+			"no host":          {"400", put + "\r\nConnection: close\r\n\r\n"},
+			"an odd Expect":    {"417", requestHead(put, "Expect: more", "Connection: close")},
 			"two hosts":        {"400", requestHead(put, "Host: example.test")},
 			"two lengths":      {"400", requestHead(put, "Content-Length: 1", "Content-Length: 2")},
 			"another encoding": {"400", requestHead(put, "Transfer-Encoding: gzip")},
@@ -176,10 +178,25 @@ func TestStalledRequestsAreCutButKeptConnectionsAreNot(t *testing.T) {
 		}
 		h.contains(inHead.ok(), "200 OK", "400 Bad Request")
 		h.contains(inBody.ok(), "the body is incomplete")
+		h.wantUpstream("user-data", 0)
+		h.wantUpstream("instance-id", 2)
 		if kept.finished() {
 			t.Fatal("the kept connection was closed")
 		}
 		daemon.stop()
 		h.contains(kept.ok(), "200 OK") // a reset would make it fail
+	})
+}
+
+func TestAShortageOfFilesOnlyDelays(t *testing.T) {
+	inLab(t, func(h *host) {
+		daemon := h.gateUser("")
+		limit := "prlimit --pid " + daemon.pid() + " --nofile="
+		h.sh(limit + "3:")
+		agent := h.agentCurl(instanceID)
+		h.eventually("a warning", func() bool { return strings.Contains(daemon.stderr.String(), "cannot accept") })
+		h.wantUpstream("", 0)
+		h.sh(limit + "1000:")
+		h.contains(agent.ok(), "status=200")
 	})
 }

@@ -3,7 +3,6 @@ package proxy
 import (
 	"context"
 	"errors"
-	"io"
 	"maps"
 	"net"
 	"runtime/debug"
@@ -29,7 +28,7 @@ type conn struct {
 	host   string
 
 	identified *caller.Party
-	requests   int
+	requests   int // answered so far
 	retired    atomic.Bool
 	idle       atomic.Bool // between requests
 }
@@ -95,9 +94,6 @@ func (c *conn) Write(data []byte) (int, error) {
 	}
 	return c.TCPConn.Write(data)
 }
-
-// ReadFrom keeps io.Copy and bufio from going round Write.
-func (c *conn) ReadFrom(r io.Reader) (int64, error) { return io.Copy(struct{ io.Writer }{c}, r) }
 
 // leave closes the connection and gives its place back.
 func (c *conn) leave() {

@@ -23,7 +23,8 @@ func (t *turn) RoundTrip(r *http.Request, _ *goproxy.ProxyCtx) (*http.Response, 
 	as.HopLimited = as.HopLimited && !p.decider.LiftsHopLimit(&party.Caller, t.request)
 
 	got, err := t.forward(r, as)
-	if t.got = got; t.request.Route == metadata.RouteAzureProbe || t.request.Route == metadata.RouteGCPProbe {
+	t.got = got
+	if t.request.Route == metadata.RouteAzureProbe || t.request.Route == metadata.RouteGCPProbe {
 		err = t.checkProbe(got, err)
 	}
 	if err != nil {

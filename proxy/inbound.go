@@ -27,21 +27,19 @@ var (
 // serveHTTP answers a gated caller's requests in turn. net/http parses them, but its Server is not
 // used: that keeps 10 KB of buffers through a hold, and starts a goroutine for every request.
 func (c *conn) serveHTTP() {
-	in := &inbound{conn: c, patience: readTimeout}
+	in := &inbound{conn: c}
 	defer in.release()
 	for (&turn{presence: presence{conn: c}}).take(in) {
 		c.requests++
-		in.patience = idleTimeout
 	}
 }
 
 // inbound reads a connection's requests, within the limits of size and time.
 type inbound struct {
-	conn     *conn
-	buffer   *bufio.Reader // nil during a hold
-	patience time.Duration // for the next request to begin
-	reads    int           // of this request
-	room     int
+	conn   *conn
+	buffer *bufio.Reader // nil during a hold
+	reads  int           // of this request
+	room   int
 }
 
 func (in *inbound) Read(into []byte) (int, error) {
@@ -49,17 +47,15 @@ func (in *inbound) Read(into []byte) (int, error) {
 	if in.room <= 0 {
 		return 0, io.ErrUnexpectedEOF
 	}
-	switch in.reads++; in.reads {
-	case 1:
-		_ = c.SetReadDeadline(time.Now().Add(in.patience))
-		if in.patience == idleTimeout {
-			c.idle.Store(true)
-			defer c.idle.Store(false)
-			if c.proxy.stopping.Load() {
-				return 0, io.EOF
-			}
+	switch in.reads++; {
+	case in.reads == 1 && c.requests > 0:
+		_ = c.SetReadDeadline(time.Now().Add(idleTimeout))
+		c.idle.Store(true)
+		defer c.idle.Store(false)
+		if c.proxy.stopping.Load() {
+			return 0, io.EOF
 		}
-	case 2: // most requests come whole with the first
+	case in.reads <= 2: // the second begins the time for all the rest
 		_ = c.SetReadDeadline(time.Now().Add(readTimeout))
 	}
 	n, err := c.Read(into[:min(len(into), in.room)])
@@ -112,8 +108,10 @@ func checkForm(r *http.Request) (status int, err error) {
 		return http.StatusMethodNotAllowed, errors.New("CONNECT is not allowed")
 	case r.Header["Upgrade"] != nil:
 		return http.StatusBadRequest, errors.New("an Upgrade is not allowed; use plain HTTP/1.1")
-	case !httpguts.ValidHostHeader(r.Host):
-		return http.StatusBadRequest, errors.New("the Host header is malformed")
+	case !httpguts.ValidHostHeader(r.Host), r.Host == "" && r.ProtoAtLeast(1, 1):
+		return http.StatusBadRequest, errors.New("the Host header is missing or malformed")
+	case r.Header.Get("Expect") != "" && !expectsContinue(r):
+		return http.StatusExpectationFailed, errors.New("only 100-continue can be expected")
 	case strings.HasPrefix(r.RequestURI, "/"):
 		return 0, nil
 	}
@@ -125,13 +123,17 @@ func checkForm(r *http.Request) (status int, err error) {
 	return 0, nil
 }
 
+func expectsContinue(r *http.Request) bool {
+	return httpguts.HeaderValuesContainsToken(r.Header["Expect"], "100-continue")
+}
+
 // body reads the request's whole body. With an error comes the status that refuses it.
 func (in *inbound) body(r *http.Request) (body []byte, status int, err error) {
 	if r.Body == http.NoBody {
 		return nil, 0, nil
 	}
 	if r.ContentLength <= gate.MaxBody {
-		if r.ProtoAtLeast(1, 1) && httpguts.HeaderValuesContainsToken(r.Header["Expect"], "100-continue") {
+		if r.ProtoAtLeast(1, 1) && expectsContinue(r) {
 			_, _ = io.WriteString(in.conn, "HTTP/1.1 100 Continue\r\n\r\n") // the read meets any error again
 		}
 		in.reads, in.room = 1, math.MaxInt

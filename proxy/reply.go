@@ -47,10 +47,7 @@ func (r *reply) response() *http.Response {
 	if len(r.body) > 0 && r.header["Content-Length"] == nil {
 		r.header["Content-Length"] = []string{strconv.Itoa(len(r.body))}
 	}
-	return &http.Response{
-		StatusCode: r.status, ProtoMajor: 1, ProtoMinor: 1, Header: r.header,
-		Body: io.NopCloser(bytes.NewReader(r.body)), ContentLength: int64(len(r.body)),
-	}
+	return &http.Response{StatusCode: r.status, Header: r.header, Body: io.NopCloser(bytes.NewReader(r.body))}
 }
 
 // refusal tells the caller, and the model behind it, why it gets nothing.

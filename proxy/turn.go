@@ -152,7 +152,8 @@ func (t *turn) decide(r *http.Request) *http.Response {
 			return ruling
 		},
 		Beat: func() time.Duration {
-			if t.held = true; !needsHeartbeat(r, t.request) {
+			t.held = true
+			if !needsHeartbeat(r, t.request) {
 				return 0
 			}
 			return pulse.beat()
