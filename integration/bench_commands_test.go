@@ -69,16 +69,12 @@ func TestBenchHook(t *testing.T) {
 
 func TestBenchQueueCommands(t *testing.T) {
 	bench(t, func(h *host) {
-		agents := "agents:\n"
-		for i := range 20 {
-			agents += fmt.Sprintf("  - {name: a%d, user: %d}\n", i, 70000+i)
-		}
-		h.configure(benchConfig + agents)
+		h.configure(agentsByUser(20))
 		h.serveWith("metagate")
 		asking := 0
 		for _, agents := range []int{2, 20} {
 			for ; asking < agents; asking++ {
-				h.as(fmt.Sprint(70000+asking), "", "helper", "hold", metaData+"other-#", fmt.Sprint(gate.MaxPendingPerAgent))
+				h.as(numberedUser(asking), "", "helper", "hold", metaData+"other-#", fmt.Sprint(gate.MaxPendingPerAgent))
 			}
 			pending := h.pending(agents * gate.MaxPendingPerAgent)
 			compare(fmt.Sprintf("Commands with %d pending requests", len(pending)), "ms", 21,

@@ -15,7 +15,7 @@ import (
 func manyAgents(n int) string {
 	var agents, rules strings.Builder
 	for i := range n - 1 {
-		fmt.Fprintf(&agents, "  - {name: a%d, user: %d, cgroup: bench.slice/a%d.service}\n", i, 70000+i, i)
+		fmt.Fprintf(&agents, "  - {name: a%d, user: %s, cgroup: bench.slice/a%d.service}\n", i, numberedUser(i), i)
 	}
 	for i := range n {
 		fmt.Fprintf(&rules, "  - {%s path: '/latest/meta-data/tags/%d/*', action: deny}\n", []string{"", fmt.Sprintf("agent: a%d,", i)}[i%2], i)

@@ -58,11 +58,7 @@ func TestBenchApprovalLatency(t *testing.T) {
 
 func TestBenchMemory(t *testing.T) {
 	bench(t, func(h *host) {
-		agents := "agents:\n"
-		for i := range 10 {
-			agents += fmt.Sprintf("  - {name: a%d, user: %d}\n", i, 70000+i)
-		}
-		h.configure(benchConfig + agents)
+		h.configure(agentsByUser(10))
 		daemon := h.serveWith("metagate")
 		megabytes := func(field string) float64 {
 			return h.number(h.sh("cat /proc/"+daemon.pid()+"/status"), field+":") * 1024 / 1e6
@@ -75,14 +71,14 @@ func TestBenchMemory(t *testing.T) {
 		time.Sleep(10 * time.Second)
 		say("Idle daemon: %.1f MB resident, of which %.1f MB is not the binary; %.0f wake-ups in 10 s", megabytes("VmRSS"), megabytes("RssAnon"), wakeups()-before)
 
-		h.wrk("70000", "", keptConnections, instanceID)()
+		h.wrk(numberedUser(0), "", keptConnections, instanceID)()
 		time.Sleep(5 * time.Second)
 		say("Idle daemon, 5 s after a second at full load: %.1f MB", megabytes("VmRSS"))
 
 		for _, each := range []int{gate.MaxHeldPerAgent / 10, gate.MaxHeldPerAgent} {
 			var holders []*job
 			for i := range 10 {
-				holders = append(holders, h.as(fmt.Sprint(70000+i), "", "helper", "hold", roleKeys, fmt.Sprint(each)))
+				holders = append(holders, h.as(numberedUser(i), "", "helper", "hold", roleKeys, fmt.Sprint(each)))
 			}
 			h.eventually("all to be held", func() bool {
 				waiting := 0

@@ -43,6 +43,17 @@ func bench(t *testing.T, measure func(h *host)) {
 	measure(h)
 }
 
+func numberedUser(i int) string { return strconv.Itoa(70000 + i) }
+
+// agentsByUser is a configuration with an agent for each of the first n numbered users.
+func agentsByUser(n int) string {
+	configuration := benchConfig + "agents:\n"
+	for i := range n {
+		configuration += fmt.Sprintf("  - {name: a%d, user: %s}\n", i, numberedUser(i))
+	}
+	return configuration
+}
+
 // wantNoGap fails if speed was bought by dropping records.
 func (h *host) wantNoGap() {
 	if gaps := h.records(audit.Filter{Events: []audit.Event{audit.Gap}}); len(gaps) > 0 {

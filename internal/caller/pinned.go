@@ -66,7 +66,7 @@ func (p *Pinned) Place() (Party, error) {
 	}
 	// A container that was given the socket cannot be traced to its interface.
 	if current := p.resolver.roster.Load(); (party.Agent == "" || party.Agent == gate.HostAgent) && current.HasContainers() {
-		if own, _ := os.Readlink("/proc/self/ns/net"); namespace != own {
+		if namespace != namespaceOf(os.Getpid()) {
 			party.Agent, party.Observed = "container:"+party.Process.User, false
 		}
 	}
